@@ -1,0 +1,33 @@
+"""NH-LoRA for Hugging Face. Importing the package registers the tuner with PEFT."""
+
+from nhlora_hf.classifier.classifier import Classifier
+from nhlora_hf.data.streams import Task, by_task_column, class_incremental
+from nhlora_hf.errors import NHLoraError, TrainingInterruptedError
+from nhlora_hf.hub.publish import push
+from nhlora_hf.training.arguments import ContinualArguments
+from nhlora_hf.training.callback import ContinualCallback, NHLoraCallback
+from nhlora_hf.training.lesson import begin_task, end_task
+from nhlora_hf.training.trainer import ContinualTrainer
+from nhlora_hf.tuner.config import NHLoraConfig
+from nhlora_hf.tuner.model import NHLoraModel
+from nhlora_hf.tuner.model import register as _register
+
+_register()
+
+__all__ = [
+    "Classifier",
+    "ContinualArguments",
+    "ContinualCallback",
+    "ContinualTrainer",
+    "NHLoraCallback",
+    "NHLoraConfig",
+    "NHLoraError",
+    "NHLoraModel",
+    "Task",
+    "TrainingInterruptedError",
+    "begin_task",
+    "by_task_column",
+    "class_incremental",
+    "end_task",
+    "push",
+]

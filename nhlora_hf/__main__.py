@@ -1,0 +1,5 @@
+import sys
+
+from nhlora_hf.cli.main import main
+
+sys.exit(main())

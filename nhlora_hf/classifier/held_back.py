@@ -1,0 +1,28 @@
+"""The check that ends `learn`: a few images stay out of training, are scored, and then join the head."""
+
+from typing import Any
+
+from nhlora_hf.data.examples import Examples
+from nhlora_hf.data.feed import Feed
+from nhlora_hf.evaluation.class_report import class_report
+from nhlora_hf.plasticity.boundary import absorb
+from nhlora_hf.plasticity.sensing import encode_sample
+from nhlora_hf.training.callback import ContinualCallback
+from nhlora_hf.tuner.adapter import Adapter
+
+FRACTION = 0.2
+MAX_PER_CLASS = 10
+
+
+class HeldBackCheck(ContinualCallback):
+    def __init__(self, held: Examples) -> None:
+        self.held = held
+
+    def on_task_end(self, args: Any, state: Any, control: Any, *, model: Any, task: Any, **kwargs: Any) -> None:
+        adapter, batch_size = Adapter(model), args.per_device_eval_batch_size
+        with adapter.measuring():
+            feed = Feed(adapter, self.held, kwargs["processing_class"], batch_size, args.prefix_cache_gb)
+            sample = encode_sample(adapter, feed, feed.balanced_sample(len(feed)))
+            labels = [feed.classes[label] for label in sample.labels.tolist()]
+            predicted = [adapter.config.classes[row] for row in adapter.head(sample.features).argmax(dim=1).tolist()]
+            absorb(adapter, feed, {"held_back": class_report(labels, predicted)})

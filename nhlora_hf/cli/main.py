@@ -1,0 +1,109 @@
+"""The `nhlora` command: parse, call, and turn an error that the user can fix into one line."""
+
+import argparse
+import logging
+import sys
+from pathlib import Path
+from typing import Any
+
+import datasets
+import torch.distributed as dist
+import transformers
+
+from nhlora_hf.cli import own_images, train
+from nhlora_hf.cli.output import printable
+from nhlora_hf.errors import NHLoraError, TrainingInterruptedError
+
+KEYS = "Any config key follows as --key value, and a method's own as --method_args.key value."
+ADAPTER = "a folder, user/repo or user/repo@task-003"
+DATA = "a folder with one subfolder a class, a folder of Parquet files, or a Hub id"
+TAKES_KEYS = ("demo", "train", "learn")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="nhlora", description="Teach a frozen ViT new classes, keeping no old image.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(run: Any, summary: str, adapter: bool = False, reports: bool = False) -> argparse.ArgumentParser:
+        epilog = KEYS if run.__name__ in TAKES_KEYS else None
+        sub = commands.add_parser(run.__name__, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
+        sub.set_defaults(run=run)
+        if adapter:
+            sub.add_argument("adapter", help=ADAPTER)
+            sub.add_argument("--base_model", help="where the adapter's backbone is, if it has moved")
+        if reports:
+            sub.add_argument("--json", action="store_true", help="print JSON")
+        return sub
+
+    def skipping(sub: argparse.ArgumentParser) -> None:
+        sub.add_argument("--skip_unreadable", action="store_true", help="name unreadable files and go on")
+
+    command(train.demo, "learn Split Digits on a pretrained ViT")
+    command(train.train, "run a stream of tasks").add_argument("config", help="a YAML file")
+    sub = command(own_images.learn, "learn one task from your images")
+    sub.add_argument("data", help=DATA)
+    sub.usage = "nhlora learn data --output_dir DIR [--adapter A | --base_model M] [--replace] [--key value]"
+
+    sub = command(own_images.predict, "label files or folders", adapter=True, reports=True)
+    sub.add_argument("paths", nargs="+", type=Path)
+    sub.add_argument("--top_k", type=int, default=1, help="how many classes to give for each image")
+    sub.add_argument("--reject", action="store_true", help="give no label to an image unlike every class")
+    skipping(sub)
+
+    sub = command(own_images.evaluate, "accuracy, and figures by class", adapter=True, reports=True)
+    sub.add_argument("data", help=DATA)
+    sub.add_argument("--against", metavar="OLD", help="list the classes that got worse since this adapter")
+    sub.add_argument("--tolerance", type=float, default=0.05, help="exit with 3 if a recall fell by more (0.05)")
+    sub.add_argument("--split", help="by default test, else validation, else train")
+    sub.add_argument("--image_column")
+    sub.add_argument("--label_column")
+    skipping(sub)
+
+    command(own_images.inspect, "classes, tasks, slots and planner decisions", adapter=True, reports=True)
+    sub = command(own_images.edit, "rename, merge or retire classes", adapter=True)
+    sub.add_argument("--output_dir", required=True)
+    sub.add_argument("--rename", nargs=2, action="append", default=[], metavar=("OLD", "NEW"))
+    sub.add_argument("--merge", nargs=2, action="append", default=[], metavar=("CLASS", "INTO"))
+    sub.add_argument("--retire", nargs="+", action="extend", default=[], metavar="CLASS")
+
+    sub = command(own_images.push, "publish a commit and a tag for each task")
+    sub.add_argument("source", help="a run folder or an adapter folder")
+    sub.add_argument("repo", help="user/repo")
+    sub.add_argument("--public", action="store_true", help="make a new repository public")
+    return parser
+
+
+class _PlainLines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _complain(record.getMessage())
+
+
+def _complain(message: object) -> None:
+    print(f"nhlora: {printable(message)}", file=sys.stderr)
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = _parser()
+    options, flags = parser.parse_known_args(argv)
+    if flags and options.command not in TAKES_KEYS:
+        parser.error(f"unrecognized arguments: {' '.join(flags)}")
+    # Their reports on loading would bury ours.
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    datasets.disable_progress_bars()
+    logger, handler = logging.getLogger("nhlora_hf"), _PlainLines()
+    logger.addHandler(handler)
+    try:
+        return options.run(options, flags) if options.command in TAKES_KEYS else options.run(options)
+    except (NHLoraError, OSError) as error:
+        _complain(error)
+        return 1
+    except TrainingInterruptedError as error:
+        _complain(error)
+        return 143
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        logger.removeHandler(handler)
+        if dist.is_available() and dist.is_initialized():
+            dist.destroy_process_group()

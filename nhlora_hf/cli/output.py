@@ -1,0 +1,94 @@
+"""Tables for the terminal. Names come from users and strangers, so they are shown and never interpreted."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from nhlora_hf.distributed import rank
+from nhlora_hf.evaluation.metrics import METRICS
+
+
+def printable(value: object) -> str:
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(value))
+
+
+def say(line: object) -> None:
+    if rank() == 0:
+        print(printable(line), flush=True)
+
+
+def say_json(value: object) -> None:
+    print(json.dumps(value), flush=True)
+
+
+def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    grid = Table(title=Text(printable(title)), title_justify="left")
+    for column in columns:
+        grid.add_column(column, overflow="fold")
+    for row in rows:
+        grid.add_row(*(Text(printable(cell)) for cell in row))
+    if rank() == 0:
+        console = Console()
+        console.width = console.width if console.is_terminal else 160
+        console.print(grid)
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{100 * share:.1f}"
+
+
+def what_was_done(entry: dict[str, Any]) -> str:
+    if entry["head_only"]:
+        return f"head only: {entry['head_only']}"
+    blocks = defaultdict(list)
+    for decision in entry["decisions"]:
+        blocks[decision["action"]].append(str(decision["block"]))
+    for event in entry["consolidation"]:
+        if event["kept"]:
+            blocks[event["kind"]].append(str(event["block"]))
+    return "; ".join(f"{action} in block {', '.join(indices)}" for action, indices in blocks.items())
+
+
+def show_run(results: dict[str, Any]) -> None:
+    tasks = results["tasks"]
+    rows = [[task["task"], *map(percent, task["accuracies"])] for task in tasks]
+    if len(tasks) <= 12:
+        table("Accuracy by task, in percent", ["after task", *(str(task["task"]) for task in tasks)], rows)
+    table("Planner decisions", ["task", "what was done"], [[task["task"], what_was_done(task)] for task in tasks])
+    for metric in METRICS:
+        say(f"{metric.key}: {percent(results[metric.key])}")
+
+
+def show_classes(title: str, report: dict[str, Any]) -> None:
+    rows = [
+        [
+            name,
+            entry["images"],
+            percent(entry["recall"]),
+            percent(entry["precision"]),
+            ", ".join(f"{other} ({count})" for other, count in entry["confused_with"].items()),
+        ]
+        for name, entry in report["classes"].items()
+    ]
+    table(title, ["class", "images", "recall %", "precision %", "confused with"], rows)
+    say(f"accuracy: {percent(report['accuracy'])}% of {report['images']} images")
+
+
+def show_inspection(found: dict[str, Any]) -> None:
+    tasks = found["tasks"]
+    say(f"base model: {found['base_model']}")
+    say(f"fingerprint: {found['fingerprint']}")
+    table("Classes", ["id", "name"], [[number, name] for name, number in found["classes"].items()])
+    rows = [[task["task"], len(task["classes"]), task["images"], what_was_done(task)] for task in tasks]
+    table("Tasks", ["task", "classes", "images", "what was done"], rows)
+    columns = ["block", "ranks", "usage", "dead"]
+    title = f"Slots, beside a shared core of rank {found['shared_rank']}; usage is the last task's"
+    table(title, columns, [[slots[key] for key in columns] for slots in tasks[-1]["slots"]])
+    columns = ["block", "action", "slot", "novelty", "conflict", "rank_budget", "consolidation", "gate"]
+    rows = [[task["task"], *(choice[key] for key in columns)] for task in tasks for choice in task["decisions"]]
+    table("Planner decisions", ["task", *columns], rows)

@@ -1,0 +1,123 @@
+"""`nhlora learn`, `predict`, `evaluate`, `inspect`, `edit` and `push`."""
+
+import argparse
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from nhlora_hf.classifier.classifier import BATCH_SIZE, Classifier
+from nhlora_hf.cli.output import percent, say, say_json, show_classes, show_inspection, table, what_was_done
+from nhlora_hf.cli.settings import ColumnKeys, ModelKeys, Settings
+from nhlora_hf.data.folders import files_under
+from nhlora_hf.data.images import open_image, pixel_digests
+from nhlora_hf.errors import require, shortlist
+from nhlora_hf.hub import publish
+from nhlora_hf.hub.folder import require_free
+from nhlora_hf.training.arguments import ContinualArguments
+
+GOT_WORSE = 3  # exit status
+
+
+@dataclass
+class LearnKeys:
+    adapter: str | None = None
+    replace: bool = False
+    hold_back: bool = True
+
+
+def learn(options: argparse.Namespace, flags: list[str]) -> int:
+    settings = Settings.read(None, flags)
+    settings.require_only(LearnKeys, ModelKeys, ColumnKeys, ContinualArguments)
+    keys, model, training = LearnKeys(**settings.given(LearnKeys)), settings.given(ModelKeys), settings.training()
+    require("output_dir" in training, "pass --output_dir, the folder for the new adapter")
+    if keys.adapter is None:
+        fresh = ModelKeys(**model)
+        classifier = Classifier.create(fresh.base_model, image_size=fresh.image_size, config=fresh.config())
+    else:
+        fixed = sorted(set(model) - {"base_model"})
+        require(not fixed, f"an adapter keeps its own {shortlist(fixed)}; leave that out, or start without --adapter")
+        classifier = Classifier.load(keys.adapter, base_model=model.get("base_model"))
+    columns = settings.given(ColumnKeys)
+    entry = classifier.learn(options.data, replace=keys.replace, hold_back=keys.hold_back, **columns, **training)
+
+    if entry.get("held_back"):
+        show_classes("On images held back from training, which were learnt afterwards", entry["held_back"])
+    checked = (entry.get("held_back") or {}).get("classes", {})
+    if unchecked := [name for name in entry["classes"] if name not in checked]:
+        say(f"not checked, as no image was held back: {shortlist(unchecked)}")
+    say(f"planner: {what_was_done(entry)}")
+    say(f"saved {training['output_dir']}: {len(classifier.classes)} classes, {entry['new_classes']} of them new")
+    return 0
+
+
+def _load(adapter: str, base_model: str | None) -> Classifier:
+    return Classifier.load(adapter, base_model=base_model).to("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def predict(options: argparse.Namespace) -> int:
+    for path in options.paths:
+        require(path.exists(), f"no file or folder at {path}")
+    files = [file for path in options.paths for file in files_under(path)]
+    require(files, f"no files in {shortlist(list(map(str, options.paths)))}")
+    classifier = _load(options.adapter, options.base_model)
+    files = [files[i] for i in pixel_digests(lambda i: open_image(files[i]), len(files), options.skip_unreadable)]
+    for start in range(0, len(files), BATCH_SIZE):
+        batch = files[start : start + BATCH_SIZE]
+        predictions = classifier.predict(batch, top_k=options.top_k, reject=options.reject)
+        for file, prediction in zip(batch, predictions, strict=True):
+            if options.json:
+                top = [{"label": label, "score": score} for label, score in prediction.top]
+                line = {"path": str(file), "label": prediction.label, "score": prediction.score}
+                say_json(line | ({"top": top} if options.top_k > 1 else {}))
+            else:
+                answers = ", ".join(f"{label} ({percent(score)}%)" for label, score in prediction.top)
+                say(f"{file}: {answers}" if prediction.label else f"{file}: none of these; nearest is {answers}")
+    return 0
+
+
+def evaluate(options: argparse.Namespace) -> int:
+    require(0 <= options.tolerance <= 1, "tolerance is a fraction between 0 and 1: 0.05 allows a drop of 5 points")
+    report = _load(options.adapter, options.base_model).evaluate(
+        options.data,
+        against=options.against and _load(options.against, options.base_model),
+        split=options.split,
+        skip_unreadable=options.skip_unreadable,
+        image_column=options.image_column,
+        label_column=options.label_column,
+    )
+    failed = [entry["class"] for entry in report.get("worse", []) if entry["drop"] > options.tolerance + 1e-9]
+    if options.json:
+        say_json(report)
+    else:
+        show_classes("By class", report)
+        if report["unknown_classes"]:
+            say(f"not scored, as the adapter does not know them: {shortlist(report['unknown_classes'])}")
+        if options.against:
+            rows = [[entry["class"], percent(entry["old"]), percent(entry["new"])] for entry in report["worse"]]
+            table("Classes that got worse", ["class", "old recall %", "new recall %"], rows)
+            say(f"past the tolerance of {percent(options.tolerance)} points: {shortlist(failed) or 'none'}")
+    return GOT_WORSE if failed else 0
+
+
+def inspect(options: argparse.Namespace) -> int:
+    found = Classifier.load(options.adapter, base_model=options.base_model).inspect()
+    (say_json if options.json else show_inspection)(found)
+    return 0
+
+
+def edit(options: argparse.Namespace) -> int:
+    require_free(Path(options.output_dir))
+    for pairs in (options.rename, options.merge):
+        require(len(dict(pairs)) == len(pairs), "a class is renamed or merged twice; keep one of the two")
+    classifier = Classifier.load(options.adapter, base_model=options.base_model)
+    classifier.edit(rename=dict(options.rename), merge=dict(options.merge), retire=options.retire)
+    classifier.save(options.output_dir)
+    say(f"saved {options.output_dir}: {len(classifier.classes)} classes")
+    return 0
+
+
+def push(options: argparse.Namespace) -> int:
+    tags = publish.push(options.source, options.repo, private=not options.public)
+    say(f"published {', '.join(tags)} to {options.repo}" if tags else f"{options.repo} already has every task")
+    return 0

@@ -1,0 +1,89 @@
+"""`Feed`: examples as the tokens that enter the first adapted block, computed once when they fit the budget."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from nhlora_hf.data.examples import Examples
+from nhlora_hf.distributed import rank, sum_over_processes, world_size
+from nhlora_hf.tuner.adapter import Adapter
+from nhlora_hf.tuner.head import pool_prefix
+
+GIGABYTE = 2**30
+
+
+def preprocess(processor: Any, image: Image.Image) -> Tensor:
+    """One image at a time, since a batch of full-size photos may not fit in memory."""
+    return processor([image], return_tensors="pt")["pixel_values"][0]
+
+
+@dataclass
+class Batch:
+    positions: Tensor  # in the indices that were asked for
+    labels: Tensor  # in the feed's classes
+    prefix: Tensor
+    layout: Tensor
+
+    def features(self, token: Tensor) -> Tensor:
+        """What the head reads."""
+        return torch.cat([token, self.layout], dim=1)
+
+
+class Feed:
+    def __init__(self, adapter: Adapter, examples: Examples, processor: Any, batch_size: int, budget: float) -> None:
+        """`budget` is in gigabytes. The adapter must be in evaluation mode."""
+        self.adapter, self.examples, self.processor, self.batch_size = adapter, examples, processor, batch_size
+        self.classes = examples.classes
+        position = {name: label for label, name in enumerate(self.classes)}
+        self.labels = torch.tensor([position[name] for name in examples.labels])
+        pixels = self.pixels([0])
+        self._patch_rows = pixels.shape[2] // adapter.backbone.patch_size
+        first = adapter.prefix(pixels)[0]
+        self.cache = self._fill(first) if first.nbytes * len(self) <= budget * GIGABYTE else None
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def gigabytes(self) -> float:
+        return 0.0 if self.cache is None else self.cache.nbytes / GIGABYTE
+
+    def pixels(self, indices: list[int]) -> Tensor:
+        return torch.stack([preprocess(self.processor, self.examples.image(index)) for index in indices])
+
+    def prefix(self, indices: Tensor) -> Tensor:
+        if self.cache is None:
+            return self.adapter.prefix(self.pixels(indices.tolist()))
+        return self.cache[indices.cpu()].to(self.adapter.device)
+
+    def batches(self, indices: Tensor | None = None) -> Iterator[Batch]:
+        """This process's share of `indices`, or of all examples."""
+        indices = torch.arange(len(self)) if indices is None else indices
+        device, grid = self.adapter.device, self.adapter.config.head_grid
+        for positions in torch.arange(len(indices)).split(self.batch_size)[rank() :: world_size()]:
+            prefix = self.prefix(indices[positions])
+            labels = self.labels[indices[positions]].to(device)
+            yield Batch(positions.to(device), labels, prefix, pool_prefix(prefix, self._patch_rows, grid))
+
+    def balanced_sample(self, size: int) -> Tensor:
+        """Up to `size` indices, drawn from the classes in turn; the same in every process."""
+        shuffled = torch.randperm(len(self), generator=torch.Generator().manual_seed(0))
+        grouped = shuffled[self.labels[shuffled].argsort(stable=True)]
+        counts = self.labels.bincount()
+        turn = torch.arange(len(self)) - (counts.cumsum(0) - counts)[self.labels[grouped]]
+        return grouped[turn.argsort(stable=True)[:size]]
+
+    def _fill(self, first: Tensor) -> Tensor:
+        cache = torch.empty(len(self), *first.shape, dtype=first.dtype)
+        for indices in torch.arange(len(self)).split(self.batch_size * world_size()):
+            tokens = first.new_zeros(len(indices), *first.shape)
+            own = slice(rank() * self.batch_size, (rank() + 1) * self.batch_size)
+            if len(indices[own]):
+                tokens[own] = self.adapter.prefix(self.pixels(indices[own].tolist()))
+            sum_over_processes(tokens)
+            cache[indices] = tokens.cpu()
+        return cache

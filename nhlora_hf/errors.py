@@ -1,0 +1,34 @@
+"""Errors that the command line prints as one line."""
+
+from collections.abc import Collection, Iterable
+from difflib import get_close_matches
+
+
+class NHLoraError(ValueError):
+    """A problem that the user can fix. The message names the cause and the way out."""
+
+
+class TrainingInterruptedError(RuntimeError):
+    """Training stopped on SIGTERM, after saving what `resume` needs."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise NHLoraError(message)
+
+
+def require_known(names: Iterable[str], known: Collection[str], kind: str) -> None:
+    for name in names:
+        if name not in known:
+            close = get_close_matches(str(name), known, n=1)
+            hint = f"did you mean {close[0]!r}?" if close else f"choose from {shortlist(known)}"
+            raise NHLoraError(f"unknown {kind} {name!r}; {hint}")
+
+
+def shortlist(items: Collection[str], limit: int = 12) -> str:
+    listed = ", ".join(list(items)[:limit])
+    return listed if len(items) <= limit else f"{listed} and {len(items) - limit} more"
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

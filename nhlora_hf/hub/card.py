@@ -1,0 +1,40 @@
+"""The model card. Names come from users and strangers, so each is escaped to stay text."""
+
+import json
+import re
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from nhlora_hf.evaluation.metrics import METRICS
+from nhlora_hf.locations import public_name
+from nhlora_hf.tuner.config import NHLoraConfig
+
+# `push` puts the repository and tag in its place.
+LOCATION = '"path/to/this/folder"'
+
+
+def as_text(value: object) -> str:
+    """Character references: no Markdown, HTML, table cell or link can begin in them."""
+    return re.sub(r"[^\w ,]|_", lambda match: f"&#{ord(match[0])};", str(value))
+
+
+def model_card(config: NHLoraConfig, log: list[dict[str, Any]], results: dict[str, Any] | None) -> str:
+    environment = Environment(
+        loader=PackageLoader("nhlora_hf.hub", "."),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters |= {"text": as_text, "quoted": json.dumps}
+    base, results = config.base_model_name_or_path or "", results or {}
+    return environment.get_template("card.md.jinja").render(
+        config=config,
+        log=log,
+        base=public_name(base),
+        base_on_hub=bool(re.fullmatch(r"[\w.-]+/[\w.-]+", public_name(base))),
+        location=LOCATION,
+        metrics={m.key: results[m.key] for m in METRICS if results.get(m.key) is not None},
+        run=results.get("config", {}),
+        test_images=sum(task["test_images"] for task in results.get("tasks", [])),
+    )

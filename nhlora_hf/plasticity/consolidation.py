@@ -1,0 +1,100 @@
+"""Merging and pruning (equations 42 to 45). Every slot that remains is frozen."""
+
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nhlora_hf.plasticity import lowrank
+from nhlora_hf.plasticity.growth import place_keys
+from nhlora_hf.plasticity.memory import BlockMemory
+from nhlora_hf.plasticity.spread import novelty
+from nhlora_hf.tuner.bank import Bank, BankValues
+from nhlora_hf.tuner.config import NHLoraConfig
+
+
+@dataclass(frozen=True)
+class Change:
+    kind: str  # merge_into_core, merge_slots or prune
+    slot: int
+    into: int | None = None
+
+
+@dataclass
+class Consolidation:
+    config: NHLoraConfig
+    bank: Bank
+    block: BlockMemory
+    known: Tensor  # [classes]: which have stored routing
+    usage: list[float]
+    stability: list[float]
+    flagged: bool  # equation 32
+
+    def run(self, feature_shift: Callable[[], float]) -> list[dict[str, Any]]:
+        """Try each change that the rules allow, and undo those that move the features past the tolerance."""
+        events: list[dict[str, Any]] = []
+        refused: set[Change] = set()
+        while change := next((change for change in self._allowed() if change not in refused), None):
+            values, routes = self.bank.read(), copy.deepcopy(self.bank.routes.state_dict())
+            before = list(self.block.slots), self.block.routing.clone(), list(self.usage), list(self.stability)
+            self._apply(change)
+            shift = feature_shift()
+            kept = shift <= self.config.consolidation_tolerance
+            if not kept:
+                self.bank.write(values)
+                self.bank.routes.load_state_dict(routes)
+                self.block.slots, self.block.routing, self.usage, self.stability = before
+                refused.add(change)
+            events.append({"block": self.bank.index, **vars(change), "shift": round(shift, 5), "kept": kept})
+        return events
+
+    def _allowed(self) -> Iterator[Change]:
+        config, slots = self.config, range(len(self.bank.ranks))
+        # The task's own images cannot show harm to other classes, so their stored routing has a veto.
+        lifetime = torch.cat([self.block.routing[self.known], self.block.routing.new_tensor([self.usage])])
+        redundant = [
+            pair
+            for pair in combinations(slots, 2)
+            if lowrank.cosine(*map(self.bank.slot, pair)) >= config.redundancy_threshold
+        ]
+        for pair in redundant:
+            for slot, twin in (pair, pair[::-1]):
+                if lifetime[:, slot].max() <= config.prune_usage:
+                    yield Change("prune", slot, twin)
+        for first, second in redundant:
+            if novelty(self.block.slots[first], self.block.slots[second]) < config.novelty_threshold:
+                yield Change("merge_slots", second, first)
+        for slot in slots:
+            shared = min(self.usage[slot], float(lifetime[:, slot].mean())) >= config.merge_usage
+            if self.flagged and shared and self.stability[slot] >= config.merge_stability and self.bank.ranks[slot]:
+                yield Change("merge_into_core", slot)
+
+    def _apply(self, change: Change) -> None:
+        values, slot = self.bank.read(), change.slot
+        if change.into is None:
+            merged = lowrank.add(values.core, values.slots[slot], (1.0, 1 / float(values.gate)))
+            values.core = lowrank.truncate(merged, self.config.shared_rank)
+            # The key stays, or the slot's images would fall to slots that were never theirs.
+            values.slots[slot] = lowrank.take(values.slots[slot], slice(0))
+        else:
+            if change.kind == "merge_slots":
+                self._blend(values, slot, change.into)
+            self.block.routing[:, change.into] += self.block.routing[:, slot]
+            self.usage[change.into] += self.usage[slot]
+            self.block.routing = torch.cat([self.block.routing[:, :slot], self.block.routing[:, slot + 1 :]], dim=1)
+            del values.slots[slot], values.keys[slot], self.block.slots[slot], self.usage[slot], self.stability[slot]
+        self.bank.write(values)
+        place_keys(self.bank, self.block.slots)
+
+    def _blend(self, values: BankValues, slot: int, into: int) -> None:
+        spreads, ranks = self.block.slots, self.bank.ranks
+        share = spreads[slot].images / (spreads[slot].images + spreads[into].images)
+        blend = lowrank.add(values.slots[into], values.slots[slot], (1 - share, share))
+        values.slots[into] = lowrank.truncate(blend, max(ranks[slot], ranks[into]))
+        values.keys[into] = values.keys[into].lerp(values.keys[slot], share)
+        spreads[into] = spreads[into].merged(spreads[slot])
+        self.stability[into] = min(self.stability[into], self.stability[slot])

@@ -1,0 +1,72 @@
+"""Each class's count and mean, and one pooled within-class scatter, all accumulated without keeping a sample."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from nhlora_hf.distributed import sum_over_processes, world_size
+
+
+@dataclass
+class Moments:
+    counts: Tensor  # [classes]
+    means: Tensor  # [classes, features]
+    scatter: Tensor  # [features, features]
+    freedom: Tensor  # the scatter's degrees of freedom; retired classes stay in both
+
+    @classmethod
+    def empty(cls, classes: int, features: int, device: torch.device) -> Self:
+        shapes = (classes,), (classes, features), (features, features), ()
+        return cls(*(torch.zeros(shape, device=device) for shape in shapes))
+
+    def add(self, features: Tensor, rows: Tensor, sign: int = 1) -> None:
+        """Take in samples, or with `sign` -1 take out samples that leave their classes non-empty."""
+        present, local, counts = rows.unique(return_inverse=True, return_counts=True)
+        means = features.new_zeros(len(present), features.shape[1]).index_add(0, local, features) / counts[:, None]
+        residuals = features - means[local]
+        self.scatter.addmm_(residuals.T, residuals, alpha=sign)
+        self.freedom += sign * (len(rows) - len(present))
+        self.join(present, sign * counts, means)
+
+    def join(self, rows: Tensor, counts: Tensor, means: Tensor) -> None:
+        """Chan's update: groups with these counts and means become part of the classes at `rows`."""
+        held = self.counts[rows]
+        share = counts / (held + counts).clamp_min(1)
+        gaps = means - self.means[rows]
+        self.scatter.addmm_((gaps * (held * share)[:, None]).T, gaps)
+        self.freedom += (counts.sign() * (held > 0)).sum()
+        self.means[rows] += gaps * share[:, None]
+        self.counts[rows] += counts
+
+    def merge(self, other: "Moments", rows: Tensor) -> None:
+        self.scatter += other.scatter
+        self.freedom += other.freedom
+        self.join(rows, other.counts, other.means)
+
+    def reduce(self) -> None:
+        """Become the moments of all processes' samples."""
+        if world_size() == 1:
+            return
+        counts, sums = self.counts.clone(), self.means * self.counts[:, None]
+        sum_over_processes(counts, sums)
+        means = sums / counts.clamp_min(1)[:, None]
+        gaps = self.means - means
+        self.scatter.addmm_((gaps * self.counts[:, None]).T, gaps)
+        sum_over_processes(self.scatter)
+        self.counts, self.means, self.freedom = counts, means, (counts - 1).clamp_min(0).sum()
+
+    def covariance(self) -> Tensor:
+        return self.scatter / self.freedom.clamp_min(1)
+
+    def gain(self, width: int) -> Tensor:
+        """Per feature: scales the prefix's part to the total variance of the class token, the first `width`."""
+        gain = torch.ones_like(self.means[0])
+        if len(gain) > width:
+            variance = self.scatter.diagonal() / self.freedom.clamp_min(1)
+            variance = variance + self.means[self.counts > 0].var(dim=0, correction=0)
+            # With no variance to go by, the floors give both parts about unit length.
+            floor = 1e-6
+            gain[width:] = ((variance[:width].sum() + floor) / (variance[width:].sum() + floor * len(gain))).sqrt()
+        return gain

@@ -1,0 +1,75 @@
+"""Events at the two ends of a task."""
+
+from typing import Any
+
+from transformers import TrainerCallback, TrainerControl, TrainerState
+
+from nhlora_hf.data.streams import Task
+from nhlora_hf.training.arguments import ContinualArguments
+from nhlora_hf.training.lesson import Lesson, begin_task, end_task
+
+
+class ContinualCallback(TrainerCallback):
+    """Subclass it for your own boundary work. `kwargs` holds `processing_class` and `train_transform`."""
+
+    def on_task_begin(
+        self,
+        args: ContinualArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        *,
+        model: Any,
+        task: Task,
+        **kwargs: Any,
+    ) -> None:
+        """After planning and growth, before the optimizer is built."""
+
+    def on_task_end(
+        self,
+        args: ContinualArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        *,
+        model: Any,
+        task: Task,
+        **kwargs: Any,
+    ) -> None:
+        """After consolidation and calibration, before the task is evaluated and saved."""
+
+
+class NHLoraCallback(ContinualCallback):
+    """Fires sensing and planning, then consolidation. The trainer adds it, ahead of all others."""
+
+    lesson: Lesson
+
+    def on_task_begin(
+        self,
+        args: ContinualArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        *,
+        model: Any,
+        task: Task,
+        **kwargs: Any,
+    ) -> None:
+        self.lesson = begin_task(
+            model,
+            task,
+            kwargs["processing_class"],
+            seed=args.seed,
+            batch_size=args.per_device_eval_batch_size,
+            prefix_cache_gb=args.prefix_cache_gb,
+            transform=kwargs["train_transform"],
+        )
+
+    def on_task_end(
+        self,
+        args: ContinualArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        *,
+        model: Any,
+        task: Task,
+        **kwargs: Any,
+    ) -> None:
+        end_task(self.lesson)

@@ -1,0 +1,178 @@
+"""`begin_task` and `end_task`: the two ends of a task, for `ContinualTrainer` and for hand-written loops."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from peft import PeftModel
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from nhlora_hf.data.feed import Feed, preprocess
+from nhlora_hf.data.streams import Task
+from nhlora_hf.distributed import sum_over_processes
+from nhlora_hf.errors import NHLoraError, require
+from nhlora_hf.plasticity.boundary import Boundary
+from nhlora_hf.training.objective import TERMS, Objective
+from nhlora_hf.tuner.adapter import Adapter
+
+Transform = Callable[[Image.Image], Image.Image]
+# Learning rates relative to the slots', by a part of the parameter's name.
+RATES = {"slot_": 1.0, "shared_": 0.2, "gates.": 10.0, "planner.": 0.1, "router.": 0.5, "objective.rows": 0.5}
+
+
+def task_seed(seed: int, task_index: int) -> int:
+    return (seed * 1009 + task_index) % 2**32
+
+
+class TrainingItems(Dataset[dict[str, Any]]):
+    """Holds no model, so that loader workers can take a copy."""
+
+    def __init__(self, feed: Feed, transform: Transform | None) -> None:
+        self.examples = feed.examples if feed.cache is None else None
+        self.labels, self.processor, self.transform = feed.labels.tolist(), feed.processor, transform
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        item = {"indices": index, "labels": self.labels[index]}
+        if self.examples is None:
+            return item
+        image = self.examples.image(index)
+        return item | {"pixel_values": preprocess(self.processor, self.transform(image) if self.transform else image)}
+
+
+class Lesson:
+    """One open task. Train on `dataset` with `loss` if `trains`, then pass it to `end_task` or `abandon` it."""
+
+    def __init__(
+        self, model: PeftModel, open_boundary: Callable[[Adapter], Boundary], transform: Transform | None
+    ) -> None:
+        require(isinstance(model, PeftModel), "learning needs a PeftModel, from get_peft_model or from_pretrained")
+        require(not hasattr(model, "objective"), "a task is still open on this model; call end_task first")
+        self._model, self._adapter = model, Adapter(model)
+        self._before = self._adapter.snapshot()
+        self._objective: Objective | None = None
+        try:
+            with self._adapter.measuring():
+                self._boundary = open_boundary(self._adapter)
+        except BaseException:
+            self._adapter.restore(self._before)
+            raise
+        self.trains = self._boundary.trains
+        self.dataset = TrainingItems(self._boundary.feed, transform)
+        self._sums = torch.zeros(len(TERMS) + 1, device=self._adapter.device)
+        if not self._boundary.adaptation:
+            for bank in self._adapter.banks:
+                bank.let_learn(core=False)
+        if self.trains:
+            self._objective = Objective(self._boundary)
+        # A child of the model, so that DDP averages its gradients too.
+        model.objective = self._objective
+
+    def parameter_groups(self, learning_rate: float, weight_decay: float = 0.0) -> list[dict[str, Any]]:
+        groups = defaultdict(list)
+        for name, parameter in self._model.named_parameters():
+            if parameter.requires_grad:
+                kind = next((kind for kind in RATES if kind in name), None)
+                require(kind, f"{name} is trainable, but NH-LoRA needs the backbone frozen")
+                groups[kind].append(parameter)
+        return [
+            {"params": groups[kind], "lr": learning_rate * rate, "weight_decay": weight_decay * kind.endswith("_")}
+            for kind, rate in RATES.items()
+            if kind in groups
+        ]
+
+    def optimizer(
+        self,
+        learning_rate: float = 2e-3,
+        weight_decay: float = 0.0,
+        kind: Callable[..., torch.optim.Optimizer] = torch.optim.AdamW,
+        **options: Any,
+    ) -> torch.optim.Optimizer:
+        """One that gives each part its rate and leaves masked ranks untouched."""
+        optimizer = kind(self.parameter_groups(learning_rate, weight_decay), **options)
+        self._open_objective().gates.guard(optimizer)
+        return optimizer
+
+    def loss(self, model: Any, batch: dict[str, Tensor]) -> Tensor:
+        """`model` is the model as `accelerator.prepare` returned it."""
+        objective, indices = self._open_objective(), batch["indices"].to(self._adapter.device)
+        pixels = batch.get("pixel_values")
+        prefix = self._boundary.feed.prefix(indices) if pixels is None else self._adapter.prefix(pixels)
+        terms = objective.terms(model, prefix, batch["labels"].to(indices.device), indices)
+        self._sums += torch.stack([*terms.values(), self._sums.new_ones(())]).detach()
+        return torch.stack([objective.weights[name] * term for name, term in terms.items()]).sum()
+
+    def mean_losses(self, reset: bool = True) -> dict[str, float]:
+        """Each term's unweighted mean since the last reset. Raises if one is not finite. Call it in every process."""
+        sums = self._sums.clone()
+        sum_over_processes(sums)
+        require(sums.isfinite().all(), "the loss is not finite, so the task was not saved; lower learning_rate")
+        if reset:
+            self._sums.zero_()
+        return {f"loss_{name}": float(s / sums[-1]) for name, s in zip(TERMS, sums[:-1], strict=True) if sums[-1]}
+
+    def abandon(self) -> None:
+        """Return the adapter to what it was before the task."""
+        self._release()
+        self._adapter.restore(self._before)
+
+    def _open_objective(self) -> Objective:
+        if self._objective is None:
+            raise NHLoraError("this task has ended, or only updates the head: check lesson.trains")
+        return self._objective
+
+    def _finish(self) -> None:
+        require(hasattr(self, "dataset"), "this task has already ended")
+        try:
+            self.mean_losses()
+            objective = self._objective
+            with self._adapter.measuring():
+                if objective is None:
+                    self._boundary.close(None, [])
+                else:
+                    objective.go_still()
+                    self._boundary.close(objective.rows, objective.gates.masks() if objective.growths else [])
+        except BaseException:
+            self.abandon()
+            raise
+        self._release()
+
+    def _release(self) -> None:
+        """Let go of the images and of everything computed from single ones."""
+        if hasattr(self, "dataset"):
+            del self._model.objective, self._boundary, self.dataset
+        self._objective = None
+
+
+def begin_task(
+    model: PeftModel,
+    task: Task,
+    processor: Any,
+    *,
+    seed: int = 42,
+    batch_size: int = 32,
+    prefix_cache_gb: float = 2.0,
+    transform: Transform | None = None,
+) -> Lesson:
+    """Sense, plan and grow. Call it in every process, before the model is wrapped or an optimizer made.
+
+    `transform` augments training images, which turns the prefix cache off.
+    """
+
+    def open_boundary(adapter: Adapter) -> Boundary:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(task_seed(seed, adapter.config.task_index))
+            budget = 0 if transform else prefix_cache_gb
+            return Boundary(adapter, task, Feed(adapter, task.train, processor, batch_size, budget))
+
+    return Lesson(model, open_boundary, transform)
+
+
+def end_task(lesson: Lesson) -> None:
+    """Damp, consolidate and calibrate. If that fails, the adapter is as it was before the task."""
+    lesson._finish()

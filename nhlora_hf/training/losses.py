@@ -1,0 +1,41 @@
+"""The seven terms of the paper's objective (section 7)."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def classification(logits: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(logits, labels)
+
+
+def distillation(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+    """KL(teacher || student) over the old classes' logits [B, classes], times the squared temperature."""
+    student, teacher = ((logits / temperature).log_softmax(dim=1) for logits in (student, teacher))
+    return F.kl_div(student, teacher, reduction="batchmean", log_target=True) * temperature**2
+
+
+def feature_retention(student: Tensor, teacher: Tensor) -> Tensor:
+    """[B, layers, d]: squared distance, summed over the layers."""
+    return (student - teacher).square().sum(dim=(1, 2)).mean()
+
+
+def orthogonality(down: Tensor, others: Tensor) -> Tensor:
+    """|A_s A_u^T|^2 for A of shape [rank, in]; `others` stacks the ranks of every other slot."""
+    return (down @ others.T).square().sum()
+
+
+def rank(masks: list[Tensor]) -> Tensor:
+    """The number of active ranks."""
+    return torch.cat(masks).sum()
+
+
+def growth(novelty: Tensor, conflict: Tensor) -> Tensor:
+    """[blocks]: the expected number of slots opened."""
+    return (novelty * conflict).sum()
+
+
+def balance(routing: Tensor) -> Tensor:
+    """[B, slots]: KL(mean routing || uniform)."""
+    mean = routing.mean(dim=0)
+    return (mean * (mean * len(mean)).clamp_min(1e-12).log()).sum()

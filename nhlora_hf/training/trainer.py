@@ -1,0 +1,222 @@
+"""`ContinualTrainer`: one task after another, each evaluated, saved and, if asked, published."""
+
+import logging
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import ConcatDataset
+from transformers import TrainerCallback, TrainingArguments
+
+from nhlora_hf.data.streams import Task
+from nhlora_hf.distributed import on_main_process
+from nhlora_hf.errors import NHLoraError, TrainingInterruptedError, require, shortlist
+from nhlora_hf.evaluation.efficiency import efficiency, stored_parameters
+from nhlora_hf.evaluation.task_tests import TaskTests
+from nhlora_hf.hub.folder import read_snapshot, save_adapter
+from nhlora_hf.hub.publish import push
+from nhlora_hf.locations import public_name
+from nhlora_hf.training.arguments import ContinualArguments
+from nhlora_hf.training.callback import ContinualCallback, NHLoraCallback
+from nhlora_hf.training.interruption import Interruption
+from nhlora_hf.training.lesson import Transform, task_seed
+from nhlora_hf.training.run_folder import RunFolder
+from nhlora_hf.training.step_trainer import StepTrainer
+from nhlora_hf.tuner.adapter import Adapter
+
+logger = logging.getLogger(__name__)
+
+
+class ContinualTrainer(StepTrainer):
+    def __init__(
+        self,
+        model: Any,
+        args: TrainingArguments,
+        *,
+        processing_class: Any = None,
+        callbacks: list[TrainerCallback] | None = None,
+        train_transform: Transform | None = None,
+        run_config: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """`train_transform` augments each training image. `run_config` is recorded, and compared on resume."""
+        self._adapter = Adapter(model)
+        require(processing_class is not None, "pass the backbone's image processor as processing_class")
+        given = callbacks or []
+        self._method = next((item for item in given if isinstance(item, NHLoraCallback)), NHLoraCallback())
+        self._interruption = Interruption()
+        others = [item for item in given if item is not self._method and item is not NHLoraCallback]
+        super().__init__(
+            model,
+            ContinualArguments.adopt(args),
+            processing_class=processing_class,
+            callbacks=[self._method, self._interruption, *others],
+            **kwargs,
+        )
+        self.model_accepts_loss_kwargs = False  # or Trainer would take our mean loss for a sum
+        self.train_transform, self._run_config = train_transform, run_config or {}
+        self._run = RunFolder(self.args.output_dir)
+        budget = self.args.prefix_cache_gb
+        self._tests = TaskTests(self._adapter, processing_class, self.args.per_device_eval_batch_size, budget)
+        self._given_eval_dataset = self.eval_dataset
+        self._position = 0  # in the run's tasks; below their number while a resumed run passes over them
+
+    def train_stream(self, stream: Iterable[Task]) -> dict[str, Any]:
+        """Learn each task in turn. Returns what `results.json` holds."""
+        return self._train_tasks(stream, may_skip_ahead=False)
+
+    def train_task(self, task: Task) -> dict[str, Any]:
+        """Learn one more task. Returns what `results.json` holds."""
+        return self._train_tasks([task], may_skip_ahead=True)
+
+    def _train_tasks(self, stream: Iterable[Task], may_skip_ahead: bool) -> dict[str, Any]:
+        run = self._run
+        with run.locked(), self._interruption.listening():
+            if not run.is_open:
+                self._open_run()
+            for task in stream:
+                if not self._already_learnt(task, may_skip_ahead):
+                    self._interruption.stop_if_requested(self.args)
+                    self._learn(task)
+            if run.tasks and all(score is None for score in run.tasks[-1]["accuracies"]):
+                run.tasks[-1]["accuracies"] = self._tests.accuracies(len(run.tasks))
+            if self._position < len(run.tasks) or run.pending:
+                return run.results("running")
+            run.clear_checkpoints()
+            run.write("finished")
+            self._publish()
+            return run.results("finished")
+
+    def _open_run(self) -> None:
+        config, base = self._adapter.config, self._adapter.model.config
+        resolved = self._run_config | self.args.result_settings()
+        resolved |= {
+            "base_model": public_name(config.base_model_name_or_path or ""),
+            "base_revision": getattr(base, "_commit_hash", None),
+            "base_fingerprint": config.base_fingerprint,
+            "preprocessing": self.processing_class.to_dict() | {"augmented": self.train_transform is not None},
+            "method_args": config.options(),
+        }
+        run = self._run
+        run.open(resolved, config.fingerprint, self.args.resume)
+        if run.tasks:
+            self._adapter.restore(read_snapshot(run.task_folder(run.tasks[-1]["task"])))
+
+    def _already_learnt(self, task: Task, may_skip_ahead: bool) -> bool:
+        """On resume, pass over the tasks that are done. `train_task` may also start with the first that is not."""
+        run, data = self._run, task.train.fingerprint
+        done = [entry["data_fingerprint"] for entry in run.tasks]
+        if may_skip_ahead:
+            self._position = next((i for i in range(self._position, len(done)) if done[i] == data), len(done))
+        expected = [*done, run.pending["data_fingerprint"] if run.pending else data][self._position]
+        require(
+            data == expected,
+            f"cannot resume {run.path}: the data of task {self._position + 1} had fingerprint {expected}, and now has "
+            f"{data}. Restore that, or choose another output_dir",
+        )
+        if self._position == len(done):
+            return False
+        tested = task.test.fingerprint if task.test else None
+        require(
+            tested in (None, run.tasks[self._position]["test_fingerprint"]),
+            f"cannot resume {run.path}: the test data of task {self._position + 1} has changed",
+        )
+        self._tests.put(self._position, task.test)
+        self._position += 1
+        return True
+
+    def _learn(self, task: Task) -> None:
+        run, adapter = self._run, self._adapter
+        number, before, parameters = adapter.config.task_index + 1, adapter.snapshot(), stored_parameters(adapter)
+        untaught = sorted(set(task.test.classes if task.test else []) - {*adapter.config.classes, *task.classes})
+        require(not untaught, f"the test set has classes that no task has taught: {shortlist(untaught)}")
+        run.pending = {"task": number, "data_fingerprint": task.train.fingerprint}
+        run.write("running")
+        self._tests.put(self._position, task.test)
+        try:
+            started = time.perf_counter()
+            self._fire("on_task_begin", task)
+            self._set_eval_dataset()
+            if self._method.lesson.trains:
+                self._train_steps(self._method.lesson, run.checkpoints(number), task_seed(self.args.seed, number))
+                self._interruption.stop_if_requested(self.args)
+            self._fire("on_task_end", task)
+            self._record(task, efficiency(adapter, parameters, time.perf_counter() - started))
+        except BaseException as error:
+            if hasattr(self.model, "objective"):
+                self._method.lesson.abandon()
+            adapter.restore(before)
+            self._tests.put(self._position, None)
+            del run.tasks[self._position :]
+            self._note_failure(error)
+            raise
+        self._position += 1
+        run.pending = None
+        run.write("running")
+        run.clear_checkpoints()
+        self.model.eval()
+        self._publish()
+
+    def _note_failure(self, error: BaseException) -> None:
+        if isinstance(error, NHLoraError | TrainingInterruptedError):  # these reach every process alike
+            if not on_main_process((self._run.path / "checkpoints").exists):
+                self._run.pending = None
+            self._run.write("failed" if isinstance(error, NHLoraError) else "interrupted")
+
+    def _fire(self, event: str, task: Task) -> None:
+        extras = {"processing_class": self.processing_class, "train_transform": self.train_transform}
+        for callback in self.callback_handler.callbacks:
+            if isinstance(callback, ContinualCallback):
+                getattr(callback, event)(self.args, self.state, self.control, model=self.model, task=task, **extras)
+
+    def _set_eval_dataset(self) -> None:
+        """`evaluate()` and `eval_strategy` then see the test sets of all tasks so far."""
+        if self._given_eval_dataset is None and (parts := self._tests.datasets()):
+            self.eval_dataset = ConcatDataset(parts)
+
+    def _validate_args(self) -> None:
+        given = self.eval_dataset
+        self.eval_dataset = () if given is None else given  # each task brings its own
+        super()._validate_args()
+        self.eval_dataset = given
+
+    def _record(self, task: Task, figures: dict[str, Any]) -> None:
+        run, entry = self._run, self._adapter.state.log[-1]
+        count = len(run.tasks) + 1
+        due = count % self.args.eval_every_tasks == 0
+        run.tasks.append(
+            entry
+            | {
+                "test_images": len(task.test) if task.test else 0,
+                "test_fingerprint": task.test.fingerprint if task.test else None,
+                "accuracies": self._tests.accuracies(count) if due else [None] * count,
+                "efficiency": figures | {"inference_time_ratio": self._tests.inference_time_ratio(count - 1)},
+            }
+        )
+        run.write("running")
+        on_main_process(lambda: self._save_adapter(run.task_folder(entry["task"])))
+
+    def _save_adapter(self, folder: Path) -> None:
+        save_adapter(self.model, self.processing_class, folder, self._run.results("running"))
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Write the adapter to a new folder. Each task's is already in the run folder."""
+        if not _internal_call and output_dir is not None:
+            on_main_process(lambda: self._save_adapter(Path(output_dir)))
+
+    def init_hf_repo(self, token: str | None = None) -> None:
+        """The first push makes the repository, so that a Hub that is down cannot stop training."""
+
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> list[str]:
+        """Publish every task of the run that the Hub does not have yet. Returns their tags."""
+        repo = self.args.hub_model_id or self._run.path.resolve().name
+        private = self.args.hub_private_repo is not False
+        return on_main_process(lambda: push(self._run.path, repo, private=private, token=self.args.hub_token))
+
+    def _publish(self) -> None:
+        if self.args.push_to_hub:
+            try:
+                self.push_to_hub()
+            except NHLoraError as error:
+                logger.warning("%s", error)

@@ -1,0 +1,173 @@
+"""`Adapter`: the handle through which the rest of the package reads and changes a model's active adapter."""
+
+import copy
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from peft import get_peft_model_state_dict, set_peft_model_state_dict
+from torch import Tensor
+
+from nhlora_hf.errors import NHLoraError, require
+from nhlora_hf.tuner.backbones import Backbone
+from nhlora_hf.tuner.bank import Bank
+from nhlora_hf.tuner.config import NHLoraConfig
+from nhlora_hf.tuner.forward import Encoding, encode, frozen_prefix
+from nhlora_hf.tuner.head import CosineHead, Head
+from nhlora_hf.tuner.layer import NHLoraLayer
+from nhlora_hf.tuner.model import build_parts, portable_key, publish_labels
+from nhlora_hf.tuner.state import STATE_NAME, ContinualState, StateSource
+
+
+@dataclass
+class Snapshot:
+    config: NHLoraConfig
+    tensors: dict[str, Tensor]
+
+
+class Adapter:
+    def __init__(self, model: Any) -> None:
+        self.model = model.get_base_model() if hasattr(model, "get_base_model") else model
+        head = getattr(self.model, "classifier", None)
+        require(
+            isinstance(head, Head) and head.part is not None,
+            "the model has no active NH-LoRA adapter; wrap it with get_peft_model(model, NHLoraConfig())",
+        )
+        self.name: str = self.model.classifier.active_adapters[0]
+        self.backbone = Backbone(self.model)
+
+    @property
+    def config(self) -> NHLoraConfig:
+        return self.model.peft_config[self.name]
+
+    @property
+    def head(self) -> CosineHead:
+        return self.model.classifier.nhlora_parts[self.name]
+
+    @property
+    def device(self) -> torch.device:
+        return self.head.weight.device
+
+    @property
+    def banks(self) -> list[Bank]:
+        banks = []
+        for index in self.config.layers_to_transform or []:
+            block = self.backbone.blocks[index]
+            paths = self.backbone.projections(index, self.config.target_modules)
+            layers = [block.get_submodule(path).nhlora_parts[self.name] for path in paths]
+            banks.append(Bank(index, block.router.nhlora_parts[self.name], layers))
+        return banks
+
+    @property
+    def state(self) -> ContinualState:
+        state = self.config.state_source.get()
+        if state is None or (self.config.task_index and not state.log):
+            raise NHLoraError(
+                f"this adapter came without its {STATE_NAME}, so it can only predict; load a whole adapter with "
+                "PeftModel.from_pretrained or Classifier.load"
+            )
+        require(
+            not state.log or state.log[-1].get("fingerprint") == self.config.fingerprint,
+            f"{STATE_NAME} belongs to another adapter; restore the file that was saved with this one",
+        )
+        return state
+
+    @torch.no_grad()
+    def prefix(self, pixel_values: Tensor) -> Tensor:
+        return frozen_prefix(self.backbone, self.config, pixel_values.to(self.device))
+
+    def encode(self, prefix: Tensor) -> Encoding:
+        return encode(self.backbone, self.config, prefix)
+
+    @contextmanager
+    def measuring(self) -> Iterator[None]:
+        """No dropout and no gradients."""
+        training = self.model.training
+        self.model.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self.model.train(training)
+
+    @contextmanager
+    def switched_off(self) -> Iterator[None]:
+        """The bare backbone. Unlike PEFT's `disable_adapter`, it leaves `requires_grad` alone."""
+        layers = [layer for layer in self.model.modules() if isinstance(layer, NHLoraLayer)]
+        try:
+            for layer in layers:
+                layer._disable_adapters = True
+            yield
+        finally:
+            for layer in layers:
+                layer._disable_adapters = False
+
+    def tensors(self) -> dict[str, Tensor]:
+        own = f".nhlora_parts.{self.name}."
+        return {portable_key(key): tensor for key, tensor in self.model.state_dict().items() if own in key}
+
+    def saved_tensors(self) -> dict[str, Tensor]:
+        """Under the names that `save_pretrained` gives them."""
+        tensors = get_peft_model_state_dict(self.model, adapter_name=self.name, save_embedding_layers=False)
+        return {f"base_model.model.{key}": tensor.cpu().contiguous() for key, tensor in tensors.items()}
+
+    def saved_config(self) -> NHLoraConfig:
+        """As `save_pretrained` writes it, so that `AutoPeftModel` finds the base's class."""
+        config, base = copy.deepcopy(self.config), type(self.model)
+        config.inference_mode = True
+        config.auto_mapping = {"base_model_class": base.__name__, "parent_library": base.__module__}
+        return config
+
+    def add_classes(self, names: list[str]) -> None:
+        config = self.config
+        config.classes = [*config.classes, *names]
+        config.class_ids = [*config.class_ids, *range(config.next_class_id, config.next_class_id + len(names))]
+        config.next_class_id += len(names)
+        self.sync()
+
+    def sync(self) -> None:
+        """Record the live structure in the config, from which every loader rebuilds it."""
+        self.config.slot_ranks = {str(bank.index): list(bank.ranks) for bank in self.banks}
+        publish_labels(self.model, self.config)
+
+    def advance(self) -> None:
+        """Make this adapter the child of what it was."""
+        self.config.parent_fingerprint = self.config.fingerprint
+        self.config.task_index += 1
+
+    def commit(self, tensors: dict[str, Tensor], log: list[dict[str, Any]]) -> None:
+        """Store the continual state, and tie it to the weights as they are now."""
+        self.sync()
+        digest = hashlib.sha256(json.dumps([self.config.task_index, self.config.classes]).encode())
+        for key, tensor in sorted(self.tensors().items()):
+            require(tensor.isfinite().all(), f"{key} is not finite, so nothing was saved; lower learning_rate")
+            digest.update(tensor.float().cpu().numpy().tobytes())
+        self.config.fingerprint = digest.hexdigest()[:16]
+        log = [*log[:-1], log[-1] | {"fingerprint": self.config.fingerprint}]
+        self.config.state_source = StateSource(ContinualState(tensors, log))
+
+    def rows(self, names: list[str]) -> Tensor:
+        """Each class's row in the head."""
+        row = {name: position for position, name in enumerate(self.config.classes)}
+        return torch.tensor([row[name] for name in names], dtype=torch.long, device=self.device)
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(copy.deepcopy(self.config), {key: tensor.clone() for key, tensor in self.tensors().items()})
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Become `snapshot`, which adapts the same layers but may have other slots and classes."""
+        config = copy.deepcopy(snapshot.config)
+        config.inference_mode = self.config.inference_mode
+        self.model.peft_config[self.name] = config
+        build_parts(self.model, config, self.name)
+        set_peft_model_state_dict(self.model, snapshot.tensors, self.name)
+        self.sync()
+
+    def teacher(self) -> Self:
+        """A frozen copy of the adapter on the same backbone weights."""
+        shared = {id(weight): weight for name, weight in self.model.named_parameters() if "nhlora_" not in name}
+        return type(self)(copy.deepcopy(self.model, shared).eval())

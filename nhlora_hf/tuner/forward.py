@@ -1,0 +1,112 @@
+"""The forward pass of an adapted model.
+
+PEFT calls the wrapped model and never the tuner, so this replaces the model's `forward` until `unload()`.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.modeling_outputs import ImageClassifierOutput
+
+from nhlora_hf.errors import NHLoraError, require
+from nhlora_hf.tuner.backbones import Backbone
+from nhlora_hf.tuner.config import NHLoraConfig
+from nhlora_hf.tuner.head import pool_prefix
+from nhlora_hf.tuner.router import pool
+
+
+class AdaptedForward:
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.backbone = Backbone(model)
+        self.base_labels = (model.config.id2label, model.config.label2id, model.config.problem_type)
+        self.unverified: set[str] = set()
+
+    def __call__(
+        self,
+        pixel_values: Tensor | None = None,
+        labels: Tensor | None = None,
+        prefix: Tensor | None = None,
+        **options: Any,
+    ) -> Any:
+        """Classify `pixel_values`. Training passes `prefix` instead, and gets the fields of `Encoding`."""
+        head = self.model.classifier
+        if head.part is None:
+            options |= {} if labels is None else {"labels": labels}
+            return type(self.model).forward(self.model, pixel_values, **options)
+        name = head.active_adapters[0]
+        config = self.model.peft_config[name]
+        if prefix is not None:
+            return vars(encode(self.backbone, config, prefix))
+        if pixel_values is None:
+            raise NHLoraError("pass pixel_values")
+        if labels is not None and (not config.classes or (self.model.training and torch.is_grad_enabled())):
+            raise NHLoraError("NH-LoRA learns inside a task: use ContinualTrainer, or begin_task() and its loss")
+        if not torch.compiler.is_compiling() and name in self.unverified:
+            self._verify(name)
+
+        states = attentions = None
+        wants = {key: options.get(key, getattr(self.model.config, key)) for key in _STOCK_OUTPUTS}
+        if any(wants.values()) or any(options.get(key) is not None for key in _STOCK_INPUTS):
+            outputs = self.backbone.stock_forward(pixel_values, **options | {"output_hidden_states": True})
+            prefix, token = outputs.hidden_states[config.layers_to_transform[0]], outputs.last_hidden_state[:, 0]
+            states, attentions = outputs.hidden_states if wants["output_hidden_states"] else None, outputs.attentions
+        else:
+            prefix = frozen_prefix(self.backbone, config, pixel_values)
+            token = encode(self.backbone, config, prefix).token
+        layout = pool_prefix(prefix, pixel_values.shape[2] // self.backbone.patch_size, config.head_grid)
+        logits = head(torch.cat([F.normalize(token.float(), dim=1), layout], dim=1))
+        loss = None if labels is None else F.cross_entropy(logits, labels)
+        result = ImageClassifierOutput(loss=loss, logits=logits, hidden_states=states, attentions=attentions)
+        return result.to_tuple() if options.get("return_dict") is False else result
+
+    def _verify(self, name: str) -> None:
+        # transformers' own loader only warns of a missing tensor, which leaves ours at NaN.
+        for key, tensor in self.model.state_dict().items():
+            if f".nhlora_parts.{name}." in key:
+                require(
+                    tensor.isfinite().all(),
+                    f"adapter tensor {key} was never loaded or is not finite; load a whole copy of the adapter",
+                )
+        self.unverified.discard(name)
+
+
+_STOCK_OUTPUTS = ("output_hidden_states", "output_attentions")
+_STOCK_INPUTS = ("attention_mask", "bool_masked_pos")
+
+
+@dataclass
+class Encoding:
+    token: Tensor  # [B, d]: the final class token, normalised
+    retained: Tensor  # [B, retention layers, d]: normalised class tokens for the feature loss
+    pooled: Tensor  # [B, adapted blocks, d]: each router's input
+
+
+def frozen_prefix(backbone: Backbone, config: NHLoraConfig, pixel_values: Tensor) -> Tensor:
+    """The tokens that enter the first adapted block. No learning ever changes them."""
+    tokens = backbone.embed(pixel_values)
+    for index in range(min(config.layers_to_transform or [0])):
+        tokens = backbone.blocks[index](tokens)
+    return tokens
+
+
+def encode(backbone: Backbone, config: NHLoraConfig, prefix: Tensor) -> Encoding:
+    adapted, last = config.layers_to_transform or [], len(backbone.blocks) - 1
+    tokens, pooled, retained = prefix, [], []
+    for index in range(adapted[0], last + 1):
+        if index in adapted:
+            pooled.append(pool(tokens))
+        if index < last:
+            tokens = backbone.blocks[index](tokens)
+        else:
+            tokens = backbone.final_norm(backbone.last_block_class_token(tokens))
+        if index in (config.retention_layers or [last]):
+            retained.append(tokens[:, 0].float())
+    return Encoding(
+        F.normalize(tokens[:, 0].float(), dim=1),
+        F.normalize(torch.stack(retained, dim=1), dim=2),
+        torch.stack(pooled, dim=1),
+    )

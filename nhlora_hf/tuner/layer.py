@@ -1,0 +1,111 @@
+"""The adapted linear layer: a shared core and a bank of slots, applied on their low-rank factors."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor, nn
+
+from nhlora_hf.errors import NHLoraError
+
+MERGE_REFUSAL = (
+    "NH-LoRA cannot be merged into the base weights: routing depends on the image, so no single matrix "
+    "stands for the adapter. Keep the adapter loaded, or call unload() for the bare model"
+)
+
+
+class Part(nn.Module):
+    """One adapter's tensors in one layer. `learning` names those that may train; the rest stay frozen."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.learning: set[str] = set()
+
+    def set_learning(self, names: set[str]) -> None:
+        self.learning = names
+        for name, parameter in self.named_parameters():
+            parameter.requires_grad_(name in names)
+
+
+class NHLoraLayer(nn.Module, BaseTunerLayer):
+    """Base of the adapted layers, routers and head, so that PEFT saves, switches and deletes them alike."""
+
+    adapter_layer_names = ("nhlora_parts",)
+
+    def __init__(self, base_layer: nn.Module | None = None) -> None:
+        super().__init__()
+        if base_layer is not None:
+            self.base_layer = base_layer
+        self.nhlora_parts = nn.ModuleDict()
+
+    @property
+    def part(self) -> Any:
+        """The active adapter's part, or None where it has none or adapters are off."""
+        names = self.active_adapters
+        if self.disable_adapters or not names or names[0] not in self.nhlora_parts:
+            return None
+        return self.nhlora_parts[names[0]]
+
+    def set_adapter(self, adapter_names: str | list[str], inference_mode: bool = False) -> None:
+        if not isinstance(adapter_names, str) and len(adapter_names) > 1:
+            raise NHLoraError("one NH-LoRA adapter can be active at a time, as each has its own head")
+        super().set_adapter(adapter_names, inference_mode)
+
+    def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
+        raise NHLoraError(MERGE_REFUSAL)
+
+    def _freeze_non_trainable_peft_weights(self, adapter_names: object = None) -> None:
+        # PEFT unfreezes a whole adapter whenever it activates one.
+        parts: Any = self.nhlora_parts.values()
+        for part in parts:
+            for name, parameter in part.named_parameters():
+                if name not in part.learning:
+                    parameter.requires_grad_(False)
+
+    def _move_adapter_to_device_of_base_layer(self, adapter_name: str, device: torch.device | None = None) -> None:
+        # Parts stay in float32 whatever the base's type.
+        if adapter_name in self.nhlora_parts:
+            part = self.nhlora_parts[adapter_name]
+            if not any(parameter.is_meta for parameter in part.parameters()):
+                part.to(device or self.device_of_base())
+
+    def device_of_base(self) -> torch.device:
+        return next(self.base_layer.parameters()).device
+
+
+def fresh_down(rank: int, width: int) -> Tensor:
+    """LoRA's initialisation of A, drawn on the CPU so that a seed gives the same on every device."""
+    return torch.empty(rank, width).uniform_(-(width**-0.5), width**-0.5)
+
+
+class Factors(Part):
+    """A [rank, in] and B [out, rank] of the shared core and of each slot (sections 5.2 and 5.3)."""
+
+    def __init__(self, in_features: int, out_features: int, shared_rank: int, slot_ranks: list[int]) -> None:
+        super().__init__()
+        self.shared_A = nn.Parameter(fresh_down(shared_rank, in_features))
+        self.shared_B = nn.Parameter(torch.zeros(out_features, shared_rank))
+        self.slot_A = nn.ParameterList(torch.zeros(rank, in_features) for rank in slot_ranks)
+        self.slot_B = nn.ParameterList(torch.zeros(out_features, rank) for rank in slot_ranks)
+        self.set_learning({"shared_A", "shared_B"})
+
+    def forward(self, inputs: Tensor, coefficients: Tensor) -> Tensor:
+        """Equation 39 in two products. `coefficients` [B, total rank] holds gate, routing and rank masks."""
+        down = torch.cat([self.shared_A, *self.slot_A])
+        up = torch.cat([self.shared_B, *self.slot_B], dim=1)
+        hidden = F.linear(inputs.to(down.dtype), down)
+        return F.linear(hidden * coefficients.unsqueeze(1).to(hidden.dtype), up)
+
+
+class NHLoraLinear(NHLoraLayer):
+    def __init__(self, base_layer: nn.Module, coefficients: Callable[[], Tensor]) -> None:
+        super().__init__(base_layer)
+        self.coefficients = coefficients
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs = self.base_layer(inputs)
+        if (factors := self.part) is None:
+            return outputs
+        return outputs + factors(inputs, self.coefficients()).to(outputs.dtype)

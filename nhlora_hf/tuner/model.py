@@ -1,0 +1,196 @@
+"""`NHLoraModel`: injection into a backbone, and the PEFT hooks for saving and loading."""
+
+import copy
+import re
+from typing import Any, ClassVar
+
+import torch
+from peft import mapping
+from peft.tuners.tuners_utils import BaseTuner
+from torch import Tensor, nn
+
+from nhlora_hf.errors import NHLoraError, require, shortlist
+from nhlora_hf.tuner.backbones import Backbone
+from nhlora_hf.tuner.config import NHLoraConfig, NHLoraPeftType
+from nhlora_hf.tuner.forward import AdaptedForward
+from nhlora_hf.tuner.head import CosineHead, Head
+from nhlora_hf.tuner.layer import MERGE_REFUSAL, Factors, NHLoraLayer, NHLoraLinear
+from nhlora_hf.tuner.router import Router, Routes
+
+DEFAULT_BLOCKS = 6
+MAX_PARAMETERS = 2**28
+
+
+class NHLoraModel(BaseTuner):
+    prefix = "nhlora_"
+    tuner_layer_cls = NHLoraLayer
+    target_module_mapping: ClassVar[dict[str, list[str]]] = {}
+
+    def inject_adapter(self, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> None:
+        backbone = Backbone(model)
+        # Learning writes to the config, and the caller may use theirs for another model.
+        config = self.peft_config[adapter_name] = copy.deepcopy(self.peft_config[adapter_name])
+        _fit_to_backbone(config, backbone)
+        self._targets = {
+            f"{backbone.blocks_path}.{index}.{path}": index
+            for index in config.layers_to_transform
+            for path in backbone.projections(index, config.target_modules)
+        }
+        kwargs["state_dict"] = None  # the config, not the checkpoint, says what to build
+        super().inject_adapter(model, adapter_name, *args, **kwargs)
+        build_parts(model, config, adapter_name)
+        self.set_adapter(self.active_adapters, inference_mode=config.inference_mode)
+
+    def _check_target_module_exists(self, peft_config: NHLoraConfig, key: str) -> bool:
+        return key in self._targets
+
+    def _create_and_replace(
+        self,
+        peft_config: NHLoraConfig,
+        adapter_name: str,
+        target: nn.Module,
+        target_name: str,
+        parent: nn.Module,
+        current_key: str,
+        parameter_name: str | None = None,
+    ) -> None:
+        backbone, index = Backbone(self.model), self._targets[current_key]
+        block = backbone.blocks[index]
+        if not hasattr(block, "router"):
+            block.router = Router(*backbone.first_and_last_module(index))
+        if not isinstance(target, NHLoraLinear):
+            setattr(parent, target_name, NHLoraLinear(target, block.router.coefficients))
+        if not isinstance(getattr(self.model, "classifier", None), Head):
+            self.model.classifier = Head(getattr(self.model, "classifier", None), backbone.encoder.layernorm)
+            self.model.forward = AdaptedForward(self.model)
+
+    def set_adapter(self, adapter_name: str | list[str], inference_mode: bool = False) -> None:
+        super().set_adapter(adapter_name, inference_mode)
+        self._publish_labels()
+
+    def delete_adapter(self, adapter_name: str) -> None:
+        super().delete_adapter(adapter_name)
+        self._publish_labels()
+
+    def _publish_labels(self) -> None:
+        if self.active_adapters:
+            publish_labels(self.model, self.peft_config[self.active_adapters[0]])
+
+    def _check_merge_allowed(self) -> None:
+        raise NHLoraError(MERGE_REFUSAL)
+
+    def unload(self) -> nn.Module:
+        model = self.model
+        for block in Backbone(model).blocks:
+            if hasattr(block, "router"):
+                for hook in block.router.hooks:
+                    hook.remove()
+                del block.router
+        if hasattr(model.classifier, "base_layer"):
+            model.classifier = model.classifier.base_layer
+        else:
+            del model.classifier
+        model.config.id2label, model.config.label2id, model.config.problem_type = model.forward.base_labels
+        del model.forward
+        return super().unload()
+
+    @classmethod
+    def _get_adapter_state_dict(
+        cls, model: nn.Module, config: NHLoraConfig, adapter_name: str, state_dict: dict[str, Tensor], **_: Any
+    ) -> dict[str, Tensor]:
+        return {key: tensor for key, tensor in state_dict.items() if f".nhlora_parts.{adapter_name}." in key}
+
+    @classmethod
+    def _remove_adapter_name_from_key(cls, key: str, adapter_name: str) -> str:
+        return key.replace(f".nhlora_parts.{adapter_name}.", ".nhlora_parts.", 1)
+
+    @classmethod
+    def _remap_adapter_state_dict_for_load(
+        cls, model: nn.Module, config: NHLoraConfig, adapter_name: str, state_dict: dict[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """Match tensors whichever class wraps the backbone, and refuse a file that is not whole."""
+        live = cls._get_adapter_state_dict(model, config, adapter_name, model.state_dict())
+        expected = {portable_key(key): key for key in live}
+        found = {re.sub(_WRAPPERS, "", key): tensor for key, tensor in state_dict.items()}
+        problems = {
+            "lacks": [key for key in expected if key not in found],
+            "has unexpected": [key for key in found if key not in expected],
+            "has misshapen": [
+                key for key in found if key in expected and found[key].shape != live[expected[key]].shape
+            ],
+            "has non-finite": [key for key, tensor in found.items() if not tensor.isfinite().all()],
+        }
+        for problem, keys in problems.items():
+            require(
+                not keys,
+                f"the adapter file {problem} tensors ({shortlist(keys, 2)}); it is damaged or belongs to another "
+                "config, so load a whole copy under an adapter name that is not in use",
+            )
+        return {expected[key]: tensor for key, tensor in found.items()}
+
+
+_WRAPPERS = r"^(base_model\.model\.)?((vit|dinov2)\.)?"
+
+
+def portable_key(key: str) -> str:
+    """A live tensor's name without the adapter's name and the classes around the backbone."""
+    return re.sub(r"\.nhlora_parts\.[^.]+\.", ".nhlora_parts.", re.sub(_WRAPPERS, "", key), count=1)
+
+
+def _fit_to_backbone(config: NHLoraConfig, backbone: Backbone) -> None:
+    """Fill in what depends on the backbone, and refuse a config that does not suit it."""
+    fingerprint, depth = backbone.fingerprint(), len(backbone.blocks)
+    require(
+        config.base_fingerprint in (None, fingerprint),
+        f"wrong base model: the adapter was trained on {config.base_model_name_or_path or 'a model'} with "
+        f"fingerprint {config.base_fingerprint}, but {backbone.encoder.config.name_or_path or 'this model'} has "
+        f"{fingerprint}; load the base it was trained on",
+    )
+    config.base_fingerprint = fingerprint
+    blocks = sorted(set(config.layers_to_transform or range(max(0, depth - DEFAULT_BLOCKS), depth)))
+    require(0 <= blocks[0] <= blocks[-1] < depth, f"layers_to_transform must lie between 0 and {depth - 1}")
+    require(
+        all(blocks[0] <= index < depth for index in config.retention_layers or []),
+        f"retention_layers must lie between the first adapted block, {blocks[0]}, and {depth - 1}",
+    )
+    config.layers_to_transform = blocks
+    config.slot_ranks = {str(index): config.slot_ranks.get(str(index), []) for index in blocks}
+    ranks = sum(config.shared_rank + sum(ranks) for ranks in config.slot_ranks.values())
+    size = backbone.width * (14 * ranks + len(config.classes) * (1 + config.head_grid**2))
+    require(size <= MAX_PARAMETERS, f"the config declares about {size} parameters; the limit is {MAX_PARAMETERS}")
+
+
+def build_parts(model: Any, config: NHLoraConfig, name: str) -> None:
+    """Give every layer a part for adapter `name`, in the shapes that the config declares."""
+    backbone = Backbone(model)
+    parts: list[tuple[NHLoraLayer, nn.Module]] = [(model.classifier, CosineHead(backbone.width, config))]
+    for index in config.layers_to_transform or []:
+        block, ranks = backbone.blocks[index], config.slot_ranks[str(index)]
+        parts.append((block.router, Routes(backbone.width, config, ranks)))
+        for path in backbone.projections(index, config.target_modules):
+            layer = block.get_submodule(path)
+            sizes = layer.base_layer.in_features, layer.base_layer.out_features
+            parts.append((layer, Factors(*sizes, config.shared_rank, ranks)))
+    for layer, part in parts:
+        layer.nhlora_parts[name] = part
+        layer._move_adapter_to_device_of_base_layer(name)
+        if config.task_index:
+            for tensor in part.state_dict().values():
+                tensor.fill_(torch.nan)  # so that a tensor which no loader fills cannot pass for a learnt one
+    if config.task_index:
+        model.forward.unverified.add(name)
+
+
+def publish_labels(model: Any, config: NHLoraConfig) -> None:
+    """Put the class names where transformers' pipeline reads them."""
+    if config.classes:
+        model.config.id2label = dict(enumerate(config.classes))
+        model.config.label2id = {name: row for row, name in enumerate(config.classes)}
+        model.config.problem_type = "single_label_classification"
+
+
+def register() -> None:
+    """`register_peft_method` only takes names from PEFT's closed enum, so fill its three tables directly."""
+    mapping.PEFT_TYPE_TO_CONFIG_MAPPING[NHLoraPeftType.NHLORA] = NHLoraConfig
+    mapping.PEFT_TYPE_TO_TUNER_MAPPING[NHLoraPeftType.NHLORA] = NHLoraModel
+    mapping.PEFT_TYPE_TO_PREFIX_MAPPING[NHLoraPeftType.NHLORA] = NHLoraModel.prefix

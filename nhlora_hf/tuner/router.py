@@ -1,0 +1,87 @@
+"""The instance router of one block (equations 35 to 38), with the block's gate and rank masks."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from nhlora_hf.tuner.config import NHLoraConfig
+from nhlora_hf.tuner.layer import NHLoraLayer, Part, fresh_down
+
+QUERY_WIDTH = 64
+
+
+def pool(tokens: Tensor) -> Tensor:
+    return tokens.float().mean(dim=1)
+
+
+class Routes(Part):
+    gate: Tensor
+    variance: Tensor
+
+    def __init__(self, width: int, config: NHLoraConfig, slot_ranks: list[int]) -> None:
+        super().__init__()
+        self.learnt = config.router == "learnt"
+        self.top_k, self.temperature = config.top_k, config.router_temperature
+        self.shared_rank = config.shared_rank
+        self.ranks = list(slot_ranks)
+        self.keys = nn.ParameterList(torch.zeros(QUERY_WIDTH if self.learnt else width) for _ in slot_ranks)
+        self.register_buffer("gate", torch.tensor(0.5))
+        if self.learnt:
+            self.query = nn.Parameter(fresh_down(QUERY_WIDTH, width))
+        else:
+            self.register_buffer("variance", torch.ones(width))
+        # While a task trains, these carry gradients to the planner and to the rank gates.
+        self.live_gate: Tensor | None = None
+        self.live_masks: dict[int, Tensor] = {}
+        self.set_learning(set())
+
+    def weights(self, pooled: Tensor) -> Tensor:
+        """[B, d] -> [B, slots]: a softmax over each image's top k slots, and zero elsewhere."""
+        if len(self.keys) <= 1:
+            return pooled.new_ones(pooled.shape[0], len(self.keys))
+        with torch.autocast(pooled.device.type, enabled=False):
+            keys = torch.stack(list(self.keys)).float()
+            if self.learnt:
+                scores = F.normalize(F.linear(pooled, self.query.float()), dim=1) @ F.normalize(keys, dim=1).T
+            else:
+                scores = -((pooled.detach().unsqueeze(1) - keys).square() / self.variance.float()).mean(dim=2)
+            best, slots = scores.topk(min(self.top_k, len(self.keys)), dim=1)
+            return torch.zeros_like(scores).scatter(1, slots, (best / self.temperature).softmax(dim=1))
+
+    def coefficients(self, pooled: Tensor) -> Tensor:
+        """[B, d] -> [B, total rank]: each image's multiplier for each rank of the core and the slots."""
+        weights = self.weights(pooled)
+        gate = self.gate if self.live_gate is None else self.live_gate
+        columns = [gate.float().expand(pooled.shape[0], self.shared_rank)]
+        for slot, rank in enumerate(self.ranks):
+            column = weights[:, slot, None].expand(-1, rank)
+            columns.append(column * self.live_masks[slot] if slot in self.live_masks else column)
+        return torch.cat(columns, dim=1)
+
+
+class Router(NHLoraLayer):
+    """Routes once as its block starts, for all of the block's adapted layers, and forgets as it ends."""
+
+    def __init__(self, first: nn.Module, last: nn.Module) -> None:
+        super().__init__()
+        self._anchor = (first,)  # in a tuple, so that it is no child of ours
+        self._coefficients: Tensor | None = None
+        self.hooks = [
+            first.register_forward_pre_hook(self._route),
+            last.register_forward_hook(self._forget, always_call=True),
+        ]
+
+    def device_of_base(self) -> torch.device:
+        return next(self._anchor[0].parameters()).device
+
+    def coefficients(self) -> Tensor:
+        if self._coefficients is None:
+            raise RuntimeError("an NH-LoRA layer can only run inside its block, where the router sees the input")
+        return self._coefficients
+
+    def _route(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        if (routes := self.part) is not None:
+            self._coefficients = routes.coefficients(pool(inputs[0]))
+
+    def _forget(self, module: nn.Module, inputs: object, outputs: object) -> None:
+        self._coefficients = None
