@@ -1,4 +1,4 @@
-# The same seven classes in four domains.
+# The same seven classes in four domains. The Hub's copy has no test split: add --validation_fraction 0.2.
 dataset: flwrlabs/pacs
 label_column: label
 task_column: domain

@@ -1,4 +1,5 @@
-# The first 40 classes of GTSRB's order, in 5 tasks. Pass --dataset with a folder of GTSRB.
+# The first 40 classes of GTSRB's order, in 5 tasks.
+dataset: tanganke/gtsrb
 num_classes: 40
 num_tasks: 5
 class_order_seed: 1993

@@ -55,7 +55,7 @@ def whole_image_processor(backbone: Any, image_size: int | None) -> Any:
         image_size = (own.crop_size if own.do_center_crop else own.size).get("height") or backbone.config.image_size
     require(
         patch <= image_size <= MAX_IMAGE_SIZE and image_size % patch == 0,
-        f"image_size must be a multiple of the backbone's patch size, {patch}, up to {MAX_IMAGE_SIZE}; not {image_size}",
+        f"image_size must be a multiple of the patch size, {patch}, up to {MAX_IMAGE_SIZE}; not {image_size}",
     )
     size = {"height": image_size, "width": image_size}
     whole = {"size": size, "do_resize": True, "do_center_crop": False, "resample": Image.Resampling.BICUBIC}

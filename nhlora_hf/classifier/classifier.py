@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import datasets
 import torch
@@ -26,7 +26,7 @@ from nhlora_hf.tuner.adapter import Adapter
 from nhlora_hf.tuner.config import NHLoraConfig
 
 BATCH_SIZE = 32
-Data = str | Path | datasets.Dataset
+Data: TypeAlias = str | Path | datasets.Dataset
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ class ColumnKeys:
 
 @dataclass
 class StreamKeys:
-    dataset: str | None = None
+    dataset: str = ""
     task_column: str | None = None
     task_order: list[str] | None = None
     eval_split: str | None = None
@@ -111,7 +111,8 @@ def _read_yaml(path: Path) -> dict[str, Any]:
         content = path.read_bytes()
         values = yaml.load(content, yaml.BaseLoader) or {}
         require(isinstance(values, dict), f"{path} must hold `key: value` lines")
-        keys = [key.value for key, _ in yaml.compose(content, yaml.BaseLoader).value] if values else []
+        document = yaml.compose(content, yaml.BaseLoader)
+        keys = [key.value for key, _ in document.value] if document else []
     except yaml.YAMLError as error:
         raise NHLoraError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
     for key in values:

@@ -52,7 +52,8 @@ def _digits() -> datasets.Dataset:
 
 def _run(settings: Settings, data: Data | None = None) -> None:
     settings.require_only(ModelKeys, ColumnKeys, StreamKeys, ContinualArguments)
-    model, columns, keys = (group(**settings.given(group)) for group in (ModelKeys, ColumnKeys, StreamKeys))
+    model, columns = ModelKeys(**settings.given(ModelKeys)), ColumnKeys(**settings.given(ColumnKeys))
+    keys = StreamKeys(**settings.given(StreamKeys))
     config, args = model.config(), ContinualArguments(**settings.training())
     stream = _stream(load_splits(keys.dataset, columns.skip_unreadable) if data is None else data, columns, keys)
     classifier = Classifier.create(model.base_model, image_size=model.image_size, config=config)

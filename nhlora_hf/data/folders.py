@@ -47,7 +47,8 @@ def split_folders(root: Path) -> dict[str, Path]:
 
 
 def read_class_folders(root: Path, skip_unreadable: bool) -> datasets.Dataset:
-    paths, labels = [], []
+    paths: list[str] = []
+    labels: list[str] = []
     for folder in (entry for entry in entries(root) if entry.is_dir()):
         files = list(files_under(folder))
         if not files:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, TypeAlias
 
 import datasets
 import numpy as np
@@ -12,7 +12,7 @@ from nhlora_hf.data.examples import Examples, class_name, column_values
 from nhlora_hf.errors import require, require_known, shortlist
 
 SPLIT_SEED = 1993
-Data = Mapping[str, datasets.Dataset] | datasets.Dataset
+Data: TypeAlias = Mapping[str, datasets.Dataset] | datasets.Dataset
 logger = logging.getLogger(__name__)
 
 

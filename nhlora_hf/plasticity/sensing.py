@@ -50,7 +50,7 @@ def survey(adapter: Adapter, feed: Feed, keep_outputs: bool) -> Survey:
     config, width, device = adapter.config, adapter.backbone.width, adapter.device
     inputs = SpreadSums(len(feed.classes), len(adapter.banks), width, device)
     sums = torch.zeros(len(feed.classes), adapter.head.weight.shape[1], device=device)
-    layers = 1 + len(set(config.retention_layers or [None]))
+    layers = 1 + max(len(set(config.retention_layers or [])), 1)
     outputs = torch.zeros(len(feed), layers, width, device=device) if keep_outputs else None
     for batch in feed.batches():
         encoding = adapter.encode(batch.prefix)

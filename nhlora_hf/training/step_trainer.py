@@ -23,6 +23,10 @@ class StepTrainer(Trainer):
 
     _lesson: Lesson | None = None
     _checkpoints = Path()
+    model_wrapped: Any
+    optimizer: Any
+    train_dataset: Any
+    eval_dataset: Any
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         raise NHLoraError("no task has begun: call train_task(task) or train_stream(stream), not train()")

@@ -33,6 +33,8 @@ class NHLoraLayer(nn.Module, BaseTunerLayer):
     """Base of the adapted layers, routers and head, so that PEFT saves, switches and deletes them alike."""
 
     adapter_layer_names = ("nhlora_parts",)
+    active_adapters: list[str]
+    _disable_adapters: bool
 
     def __init__(self, base_layer: nn.Module | None = None) -> None:
         super().__init__()
