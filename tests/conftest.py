@@ -1,0 +1,55 @@
+"""No test reaches the network: the Hub's client is pointed at a stand-in before anything imports it."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.support.hub_server import HubServer
+
+SERVER, HOME = HubServer(), tempfile.TemporaryDirectory()
+for name in [name for name in os.environ if name.upper().startswith("HF_") or name.upper().endswith("_PROXY")]:
+    del os.environ[name]
+os.environ |= {
+    "HF_ENDPOINT": SERVER.url,
+    "HF_HOME": HOME.name,
+    "HF_TOKEN": "hf_not_a_real_token",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_XET": "1",
+    "OMP_NUM_THREADS": "1",
+}
+
+from tests.support import tiny  # noqa: E402
+
+
+@pytest.fixture
+def hub():
+    SERVER.reset()
+    SERVER.cache = Path(HOME.name, "hub")
+    shutil.rmtree(SERVER.cache, ignore_errors=True)
+    return SERVER
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    """A tiny ViT and its preprocessing, on disk."""
+    folder = tmp_path_factory.mktemp("models") / "tiny-vit"
+    tiny.backbone().save_pretrained(folder)
+    tiny.processor().save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def run(base, tmp_path_factory):
+    """A finished run of three tasks, the second from another domain. Tests must not change it."""
+    folder = tmp_path_factory.mktemp("runs") / "run"
+    model = tiny.adapted(tiny.ViTModel.from_pretrained(base, add_pooling_layer=False))
+    tiny.trainer(model, folder).train_stream(tiny.stream())
+    return folder
+
+
+@pytest.fixture
+def adapter_copy(run, tmp_path):
+    return Path(shutil.copytree(run / "task-003", tmp_path / "adapter"))

@@ -1,0 +1,128 @@
+"""A stand-in for the Hub's model routes, for the real client to talk to."""
+
+import base64
+import hashlib
+import json
+import re
+import threading
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+REPO = r"([^/]+/[^/]+)"
+
+
+@dataclass
+class Repo:
+    private: bool
+    commits: dict = field(default_factory=lambda: {"0" * 40: {}})
+    branches: dict = field(default_factory=lambda: {"main": "0" * 40})
+    tags: dict = field(default_factory=dict)
+
+    def resolve(self, revision):
+        return (self.branches | self.tags).get(revision, revision)
+
+    def files(self, revision):
+        return self.commits[self.resolve(revision)]
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *args):
+        pass
+
+    def reply(self, content, status=200, headers=None):
+        body = content if isinstance(content, bytes) else json.dumps(content).encode()
+        self.send_response(status)
+        for key, value in {"Content-Length": str(len(body)), **(headers or {})}.items():
+            self.send_header(key, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    def missing(self, code, headers=None):
+        self.reply({"error": code}, 404, {"X-Error-Code": code, **(headers or {})})
+
+    def route(self):
+        path = unquote(urlsplit(self.path).path)
+        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.requests.append(f"{self.command} {path}")
+        if self.server.refuse(f"{self.command} {path}"):
+            return self.reply({"error": "the stand-in refuses"}, 400)
+        if path == "/api/validate-yaml":
+            return self.reply({})
+        if path == "/api/repos/create":
+            return self.create(json.loads(self.body))
+        match = re.fullmatch(rf"/api/models/{REPO}(?:/(\w+)(?:/([^/]+))?)?/?()", path)
+        match = match or re.fullmatch(rf"/{REPO}/(resolve)/([^/]+)/(.+)", path)
+        if not match or match[1] not in self.server.repos:
+            return self.missing("RepoNotFound")
+        self.name, action, self.revision, self.file = match[1], match[2] or "revision", match[3] or "main", match[4]
+        self.repo = self.server.repos[self.name]
+        if action != "branch" and self.repo.resolve(self.revision) not in self.repo.commits:
+            return self.missing("RevisionNotFound")
+        return getattr(self, f"on_{action}")()
+
+    do_GET = do_HEAD = do_POST = route
+
+    def create(self, request):
+        name = f"{request.get('organization') or 'user'}/{request['name']}"
+        status = 409 if name in self.server.repos else 200
+        self.server.repos.setdefault(name, Repo(request.get("visibility") == "private" or bool(request.get("private"))))
+        self.reply({"url": f"{self.server.url}/{name}"}, status)
+
+    def on_refs(self):
+        def listed(refs, kind):
+            return [{"name": name, "ref": f"refs/{kind}/{name}", "targetCommit": sha} for name, sha in refs.items()]
+
+        self.reply(
+            {"branches": listed(self.repo.branches, "heads"), "tags": listed(self.repo.tags, "tags"), "converts": []}
+        )
+
+    def on_preupload(self):
+        files = json.loads(self.body)["files"]
+        self.reply({"files": [{"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in files]})
+
+    def on_commit(self):
+        files = dict(self.repo.files(self.revision))
+        for line in map(json.loads, self.body.splitlines()):
+            if line["key"] == "file":
+                files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+        sha = hashlib.sha1(self.repo.resolve(self.revision).encode() + self.body).hexdigest()
+        self.repo.commits[sha], self.repo.branches[self.revision] = files, sha
+        self.reply({"commitOid": sha, "commitUrl": f"{self.server.url}/{self.name}/commit/{sha}"})
+
+    def on_tag(self):
+        tag = json.loads(self.body)["tag"]
+        status = 409 if tag in self.repo.tags else 200
+        self.repo.tags.setdefault(tag, self.repo.resolve(self.revision))
+        self.reply({}, status)
+
+    def on_branch(self):
+        self.repo.branches.setdefault(self.revision, self.repo.branches["main"])
+        self.reply({})
+
+    def on_revision(self):
+        siblings = [{"rfilename": name} for name in self.repo.files(self.revision)]
+        self.reply({"id": self.name, "sha": self.repo.resolve(self.revision), "siblings": siblings})
+
+    def on_tree(self):
+        files = self.repo.files(self.revision).items()
+        self.reply([{"type": "file", "path": n, "size": len(c), "oid": hashlib.sha1(c).hexdigest()} for n, c in files])
+
+    def on_resolve(self):
+        content = self.repo.files(self.revision).get(self.file)
+        commit = {"X-Repo-Commit": self.repo.resolve(self.revision)}
+        if content is None:
+            return self.missing("EntryNotFound", commit)
+        return self.reply(content, headers=commit | {"ETag": f'"{hashlib.sha1(content).hexdigest()}"'})
+
+
+class HubServer(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.reset()
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def reset(self):
+        self.repos, self.requests, self.refuse = {}, [], lambda request: False

@@ -1,0 +1,111 @@
+"""Tiny backbones, and synthetic classes that they can learn in a few steps."""
+
+import zlib
+
+import datasets
+import numpy as np
+import torch
+from peft import get_peft_model
+from PIL import Image
+from transformers import Dinov2Config, ViTConfig, ViTImageProcessorPil, ViTModel
+
+from nhlora_hf import ContinualArguments, ContinualTrainer, NHLoraConfig, Task
+from nhlora_hf.tuner.adapter import Adapter
+
+SIZE = 16
+SHAPE = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "image_size": SIZE, "patch_size": 4}
+OPTIONS = {"layers_to_transform": [1, 2], "r": 2, "r_min": 1, "r_max": 6, "shared_rank": 2}
+TRAINING = {"per_device_train_batch_size": 16, "num_train_epochs": 2, "disable_tqdm": True, "use_cpu": True}
+TINTS = {
+    "red": (190, 70, 70),
+    "rose": (190, 70, 76),
+    "green": (70, 190, 70),
+    "blue": (70, 70, 190),
+    "grey": (128, 128, 128),
+}
+
+
+def backbone(kind=ViTModel, seed=0, **options):
+    torch.manual_seed(seed)
+    options = SHAPE | {"initializer_range": 0.15} | options
+    if issubclass(kind.config_class, Dinov2Config):
+        return kind(Dinov2Config(mlp_ratio=2, **options)).eval()
+    return kind(ViTConfig(intermediate_size=64, **options)).eval()
+
+
+def processor():
+    return ViTImageProcessorPil(size={"height": SIZE, "width": SIZE})
+
+
+def adapted(model=None, method="nhlora", **options):
+    return get_peft_model(backbone() if model is None else model, NHLoraConfig.preset(method, **OPTIONS | options))
+
+
+def images(name, count, split="train", noise=25):
+    """A class is a fixed pattern, which a trailing ' does not change. Its name's first word is its domain: a tint."""
+    pattern = np.random.default_rng(zlib.crc32(name.rstrip("'").encode())).normal(0, 30, (4, 4, 3))
+    pattern = (pattern - pattern.mean(axis=(0, 1))).repeat(4, 0).repeat(4, 1)
+    chance = np.random.default_rng(zlib.crc32(f"{name}/{split}".encode()))
+    grain = chance.normal(0, noise, (count, SIZE, SIZE, 3)) + chance.normal(0, noise / 3, (count, 1, 1, 3))
+    pixels = pattern + grain + TINTS.get(name.split()[0], TINTS["grey"])
+    return [Image.fromarray(image) for image in pixels.clip(0, 255).astype(np.uint8)]
+
+
+def names(domain, count=4, start=0):
+    return [f"{domain} {number}" for number in range(start, start + count)]
+
+
+def dataset(classes, count=12, split="train", noise=25):
+    pictures = [image for name in classes for image in images(name, count, split, noise)]
+    return datasets.Dataset.from_dict({"image": pictures, "label": [name for name in classes for _ in range(count)]})
+
+
+def task(classes, count=12, tested=5, noise=25, **options):
+    test = dataset(classes, tested, "test", noise) if tested else None
+    return Task.from_dataset(dataset(classes, count, noise=noise), test, **options)
+
+
+STREAM = [names("red"), names("blue"), names("red", start=4)]
+
+
+def stream():
+    return [task(classes) for classes in STREAM]
+
+
+def write_folder(root, classes, count=12, split="train"):
+    for name in classes:
+        (root / name).mkdir(parents=True)
+        for number, image in enumerate(images(name, count, split)):
+            image.save(root / name / f"{number}.png")
+    return root
+
+
+def trainer(model, folder, callbacks=None, train_transform=None, **arguments):
+    args = ContinualArguments(str(folder), **TRAINING | arguments)
+    return ContinualTrainer(
+        model, args, processing_class=processor(), callbacks=callbacks, train_transform=train_transform
+    )
+
+
+def pixels(classes=("red 0", "red 5", "blue 1", "green 0"), count=2):
+    pictures = [image for name in classes for image in images(name, count, "probe")]
+    return processor()(pictures, return_tensors="pt")["pixel_values"]
+
+
+@torch.no_grad()
+def logits(model):
+    return model.eval()(pixel_values=pixels()).logits
+
+
+def tensors(model):
+    return {key: tensor.clone() for key, tensor in Adapter(model).tensors().items()}
+
+
+def differing(first, second):
+    """The keys at which two dicts of tensors are not bit-identical."""
+    shared = first.keys() & second.keys()
+    return sorted({*first, *second} - {key for key in shared if torch.equal(first[key], second[key])})
+
+
+def actions(entry):
+    return [decision["action"] for decision in entry["decisions"]]

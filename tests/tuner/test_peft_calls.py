@@ -1,0 +1,181 @@
+"""PEFT's and transformers' own calls, on adapters from a real run."""
+
+import importlib
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from peft import AutoPeftModel, LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
+from transformers import (
+    AutoModelForImageClassification,
+    BertConfig,
+    BertModel,
+    Dinov2Model,
+    ViTForImageClassification,
+    ViTModel,
+    pipeline,
+)
+
+import nhlora_hf
+from nhlora_hf import Classifier, NHLoraConfig, NHLoraError
+from tests.support import tiny
+
+WEIGHTS = "adapter_model.safetensors"
+
+
+def recorded(run, task):
+    return tiny.logits(Classifier.load(run / f"task-00{task}").model)
+
+
+@pytest.mark.parametrize("kind", [ViTModel, ViTForImageClassification, Dinov2Model])
+def test_save_pretrained_round_trips_and_learning_goes_on(kind, tmp_path):
+    model = tiny.adapted(tiny.backbone(kind))
+    tiny.trainer(model, tmp_path / "first").train_stream(tiny.stream()[:2])
+    model.save_pretrained(tmp_path / "saved")
+    fresh = tiny.backbone(kind)
+    torch.manual_seed(123)
+    loaded = PeftModel.from_pretrained(fresh, tmp_path / "saved")
+    assert torch.equal(tiny.logits(loaded), tiny.logits(model))
+    for name, each in (("a", model), ("b", loaded)):
+        tiny.trainer(each, tmp_path / name).train_task(tiny.stream()[2])
+    assert not tiny.differing(tiny.tensors(model), tiny.tensors(loaded))
+
+
+@pytest.mark.parametrize("labels", [2, 1000])
+def test_classes_come_back_whatever_head_the_base_has(base, tmp_path, labels):
+    classes = ["red 고양이", "red a/b", "red two words"]
+    tiny.trainer(tiny.adapted(ViTModel.from_pretrained(base)), tmp_path).train_task(tiny.task(classes))
+    headed = ViTForImageClassification.from_pretrained(base, num_labels=labels)
+    model = PeftModel.from_pretrained(headed, tmp_path / "task-001")
+    assert model.config.id2label == dict(enumerate(sorted(classes)))
+    assert tiny.logits(model).shape[1] == 3
+
+
+@pytest.mark.parametrize("order", [(2, 3), (3, 2)])
+def test_several_adapters_keep_their_own_heads(base, run, order):
+    first, second = order
+    model = PeftModel.from_pretrained(ViTModel.from_pretrained(base), run / f"task-00{first}", f"t{first}")
+    model.load_adapter(run / f"task-00{second}", f"t{second}")
+    for task in (second, first):
+        model.set_adapter(f"t{task}")
+        assert torch.equal(tiny.logits(model), recorded(run, task))
+        assert len(model.config.id2label) == 4 * task
+    model.delete_adapter(f"t{first}")
+    assert not [key for key in model.state_dict() if f".t{first}." in key]
+    assert torch.equal(tiny.logits(model), recorded(run, second))
+
+
+def test_switching_adapters_leaves_slots_frozen(base, run):
+    model = PeftModel.from_pretrained(ViTModel.from_pretrained(base), run / "task-003", is_trainable=True)
+    model.load_adapter(run / "task-001", "other")
+    model.set_adapter("other")
+    model.set_adapter("default")
+    with model.disable_adapter():
+        pass
+    trainable = {name.rpartition("nhlora_parts.")[2] for name, p in model.named_parameters() if p.requires_grad}
+    assert trainable == {"default.shared_A", "default.shared_B"}
+
+
+@pytest.mark.parametrize("kind", [ViTModel, ViTForImageClassification])
+@torch.no_grad()
+def test_disable_and_unload_give_the_bare_model(base, run, kind):
+    bare = kind.from_pretrained(base)
+    expected, keys, labels = bare(tiny.pixels())[0], set(bare.state_dict()), bare.config.id2label
+    model = PeftModel.from_pretrained(bare, run / "task-003")
+    with model.disable_adapter():
+        assert torch.equal(model(pixel_values=tiny.pixels())[0], expected)
+    assert torch.equal(tiny.logits(model), recorded(run, 3))
+    unloaded = model.unload()
+    assert torch.equal(unloaded(tiny.pixels())[0], expected)
+    assert (set(unloaded.state_dict()), unloaded.config.id2label) == (keys, labels)
+
+
+def test_merging_is_refused_with_the_reason(run):
+    model = Classifier.load(run).model
+    for merge in (model.merge_and_unload, model.merge_adapter):
+        with pytest.raises(NHLoraError, match="routing depends on the image"):
+            merge()
+    assert torch.equal(tiny.logits(model), recorded(run, 3))
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        lambda base, folder: AutoPeftModel.from_pretrained(folder),
+        lambda base, folder: AutoModelForImageClassification.from_pretrained(folder),
+        lambda base, folder: PeftModel.from_pretrained(ViTModel.from_pretrained(base), folder, low_cpu_mem_usage=True),
+    ],
+)
+def test_every_loader_gives_the_same_logits(base, run, load):
+    assert torch.equal(tiny.logits(load(base, str(run / "task-003"))), recorded(run, 3))
+
+
+def test_the_pipeline_scores_as_predict_does(base, run):
+    image = tiny.images("blue 2", 1, "probe")[0].resize((40, 23))
+    answers = pipeline("image-classification", str(run / "task-003"))(image, top_k=3)
+    expected = Classifier.load(run).predict([image], top_k=3)[0].top
+    assert [answer["label"] for answer in answers] == [label for label, _ in expected]
+    assert [answer["score"] for answer in answers] == pytest.approx([score for _, score in expected], abs=1e-6)
+    assert pipeline("image-classification", base)(image)[0]["label"].startswith("LABEL_")
+
+
+def test_without_our_import_the_pipeline_fails_loudly(run):
+    code = f"from transformers import pipeline; pipeline('image-classification', {str(run / 'task-003')!r})"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode and "NHLORA" in done.stderr
+
+
+@pytest.mark.parametrize("part", ["classifier.nhlora_parts.weight", "router.nhlora_parts.keys.1", "slot_B.0"])
+def test_a_missing_tensor_raises_in_every_loader(base, adapter_copy, part):
+    tensors = load_file(adapter_copy / WEIGHTS)
+    del tensors[next(key for key in tensors if key.endswith(part))]
+    save_file(tensors, adapter_copy / WEIGHTS)
+    with pytest.raises(NHLoraError, match=part):
+        PeftModel.from_pretrained(ViTModel.from_pretrained(base), adapter_copy)
+    with pytest.raises(NHLoraError, match="never loaded"):
+        tiny.logits(AutoModelForImageClassification.from_pretrained(str(adapter_copy)))
+
+
+def test_another_base_of_the_same_shape_is_refused_with_both_identities(run):
+    ours = json.loads((run / "task-001/adapter_config.json").read_text())["base_fingerprint"]
+    theirs = tiny.adapted(tiny.backbone(seed=1)).active_peft_config.base_fingerprint
+    with pytest.raises(NHLoraError, match=f"tiny-vit with fingerprint {ours}.*{theirs}"):
+        PeftModel.from_pretrained(tiny.backbone(seed=1), run / "task-001")
+
+
+def test_the_same_base_in_half_precision_is_accepted(base, run):
+    model = PeftModel.from_pretrained(ViTModel.from_pretrained(base, dtype=torch.bfloat16), run / "task-003")
+    assert torch.equal(tiny.logits(model)[:6].argmax(1), recorded(run, 3)[:6].argmax(1))
+
+
+def test_importing_twice_is_harmless_and_plain_lora_still_works(tmp_path):
+    importlib.reload(nhlora_hf)
+    lora = get_peft_model(tiny.backbone(), LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    lora.save_pretrained(tmp_path)
+    loaded = PeftModel.from_pretrained(tiny.backbone(), tmp_path)
+    assert torch.equal(loaded(tiny.pixels())[0], lora(tiny.pixels())[0])
+
+
+def test_the_default_config_adapts_the_last_six_blocks_and_is_not_changed():
+    config = NHLoraConfig()
+    model = get_peft_model(tiny.backbone(num_hidden_layers=8), config)
+    assert model.active_peft_config.layers_to_transform == [2, 3, 4, 5, 6, 7]
+    assert config.layers_to_transform is None
+
+
+def test_an_unsupported_backbone_is_named():
+    bert = BertModel(BertConfig(hidden_size=8, num_attention_heads=1, num_hidden_layers=1, vocab_size=8))
+    with pytest.raises(NHLoraError, match="unsupported backbone of type 'bert'"):
+        get_peft_model(bert, NHLoraConfig())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"r": 0}, {"r": 99}, {"r": "8"}, {"policy": "maybe"}, {"kd_weight": -1}, {"layers_to_transform": [7]}],
+)
+def test_a_bad_option_is_named(options):
+    with pytest.raises(NHLoraError, match=f"^{next(iter(options))} must"):
+        tiny.adapted(**options)
