@@ -1,5 +1,6 @@
 """No test reaches the network: the Hub's client is pointed at a stand-in before anything imports it."""
 
+import gc
 import os
 import shutil
 import tempfile
@@ -22,6 +23,8 @@ os.environ |= {
 }
 
 from tests.support import tiny  # noqa: E402
+
+gc.freeze()  # Trainer collects garbage twice a task, which would walk every imported module
 
 
 @pytest.fixture
