@@ -18,7 +18,7 @@ OPTIONS = {"layers_to_transform": [1, 2], "r": 2, "r_min": 1, "r_max": 6, "share
 TRAINING = {"per_device_train_batch_size": 16, "num_train_epochs": 2, "disable_tqdm": True, "use_cpu": True}
 TINTS = {
     "red": (190, 70, 70),
-    "rose": (190, 70, 76),
+    "rose": (190, 70, 84),
     "green": (70, 190, 70),
     "blue": (70, 70, 190),
     "grey": (128, 128, 128),
