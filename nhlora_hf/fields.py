@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import fields
 from types import UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints, is_typeddict
 
 from nhlora_hf.errors import require
 
@@ -20,6 +20,13 @@ def matches(value: object, annotation: Any) -> bool:
     if origin is dict:
         return isinstance(value, dict) and all(
             matches(key, arguments[0]) and matches(item, arguments[1]) for key, item in value.items()
+        )
+    if is_typeddict(annotation):
+        hints = get_type_hints(annotation).items()
+        return (
+            isinstance(value, dict)
+            and annotation.__required_keys__ <= value.keys()
+            and all(matches(value[key], hint) for key, hint in hints if key in value)
         )
     if annotation is float:
         return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)

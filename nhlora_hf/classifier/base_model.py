@@ -9,6 +9,7 @@ import transformers
 from PIL import Image
 from transformers import AutoConfig, AutoImageProcessor, AutoModel
 
+from nhlora_hf.data.feed import require_one_size
 from nhlora_hf.errors import NHLoraError, first_line, require
 from nhlora_hf.hub.folder import PROCESSOR_NAME, read_json
 from nhlora_hf.locations import require_hub_id
@@ -78,7 +79,7 @@ def saved_processor(folder: Path) -> Any:
     )
     try:
         processor = getattr(transformers, f"{kind}Pil").from_dict(fields)
-        processor(Image.new("RGB", (8, 8)))
+        require_one_size(processor)
     except Exception as error:
         raise NHLoraError(f"{path} is damaged ({first_line(error)}); copy or download the adapter again") from error
     return processor

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any, Self, get_type_hints
 
 import yaml
+from transformers.integrations import get_available_reporting_integrations
 
 from nhlora_hf.classifier.base_model import DEFAULT_BASE
-from nhlora_hf.errors import NHLoraError, require, require_known
+from nhlora_hf.errors import NHLoraError, require, require_known, shortlist
 from nhlora_hf.fields import check_range, check_type, matches
 from nhlora_hf.training.arguments import ContinualArguments
 from nhlora_hf.tuner.config import NHLoraConfig, option_types
@@ -92,11 +93,13 @@ class Settings:
 
     def training(self) -> dict[str, Any]:
         """Keyword arguments for `ContinualArguments`, known to be accepted."""
-        given = self.given(ContinualArguments)
+        given = {"disable_tqdm": False} | self.given(ContinualArguments)  # quiet logging would turn the bar off
         try:
-            ContinualArguments(**given)
+            trackers = ContinualArguments(**given).report_to
         except (ValueError, TypeError) as error:
             raise NHLoraError(str(error)) from error
+        missing = sorted(set(trackers) - set(get_available_reporting_integrations())) if trackers else []
+        require(not missing, f"report_to names {shortlist(missing)}, which is not an installed tracker")
         return given
 
 

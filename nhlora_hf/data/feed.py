@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.distributed import rank, sum_over_processes, world_size
+from nhlora_hf.errors import require
 from nhlora_hf.tuner.adapter import Adapter
 from nhlora_hf.tuner.head import pool_prefix
 
@@ -19,6 +20,11 @@ GIGABYTE = 2**30
 def preprocess(processor: Any, image: Image.Image) -> Tensor:
     """One image at a time, since a batch of full-size photos may not fit in memory."""
     return processor([image], return_tensors="pt")["pixel_values"][0]
+
+
+def require_one_size(processor: Any) -> None:
+    shapes = {preprocess(processor, Image.new("RGB", size)).shape for size in [(8, 12), (12, 8), (8, 8)]}
+    require(len(shapes) == 1, "the image processor must give every image one size; set its height and width")
 
 
 @dataclass

@@ -39,10 +39,12 @@ def score_held_out(adapter: Adapter, memory: Memory, features: Tensor, rows: Ten
     features, rows = features[order], rows[order]
     head = copy.deepcopy(adapter.head)
     relative, tops = features.new_zeros(len(rows), len(memory.moments.counts)), features.new_zeros(len(rows))
+    # Taking a fold out may leave nothing but rounding errors, which the ridge must outweigh.
+    floor = float(memory.moments.covariance().diagonal() @ memory.moments.gain(adapter.backbone.width).square()) / 2
     for fold in range(min(FOLDS, len(rows))):
         held, moments = slice(fold, None, FOLDS), copy.deepcopy(memory.moments)
         moments.add(features[held], rows[held], sign=-1)
-        units = _fit(head, adapter, moments)
+        units = _fit(head, adapter, moments, floor)
         cosines = head.cosines(features[held])
         relative[held] = cosines / units.mean()
         top, best = cosines.max(dim=1)
@@ -65,10 +67,10 @@ def add_scores(confidence: Confidence, row: int, images: float, scores: Tensor, 
         confidence.images[row] += images
 
 
-def _fit(head: CosineHead, adapter: Adapter, moments: Moments) -> Tensor:
+def _fit(head: CosineHead, adapter: Adapter, moments: Moments, floor: float = 0.0) -> Tensor:
     if adapter.config.head == "learnt":
         return torch.ones_like(moments.counts)
-    return fit_whitened(head, moments, adapter.backbone.width, adapter.config.shrinkage)
+    return fit_whitened(head, moments, adapter.backbone.width, adapter.config.shrinkage, floor)
 
 
 def _best_log_scale(scores: Tensor, rows: Tensor) -> Tensor:

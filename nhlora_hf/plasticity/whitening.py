@@ -7,13 +7,16 @@ from nhlora_hf.plasticity.moments import Moments
 from nhlora_hf.tuner.head import CosineHead
 
 
-def fit_whitened(head: CosineHead, moments: Moments, width: int, shrinkage: float) -> Tensor:
-    """Write the head's tensors. Returns each class's unit: how high its own images are expected to score."""
+def fit_whitened(head: CosineHead, moments: Moments, width: int, shrinkage: float, floor: float = 0.0) -> Tensor:
+    """Write the head's tensors. Returns each class's unit: how high its own images are expected to score.
+
+    The ridge assumes a total variance of at least `floor`.
+    """
     head.gain = moments.gain(width)
     head.centre = moments.means.mean(dim=0) * (len(moments.means) > 1)
     covariance = moments.covariance() * head.gain * head.gain[:, None]
     features, total = len(covariance), float(covariance.trace())
-    ridge = max(shrinkage * total, 1e-6) / features  # with nothing to whiten, the floor leaves the plain cosine
+    ridge = max(shrinkage * max(total, floor), 1e-6) / features  # with nothing to whiten, it leaves the plain cosine
     head.basis, rest = _leading_directions(covariance, len(head.basis), ridge)
     covariance.diagonal().add_(ridge)
     precision = torch.cholesky_inverse(torch.linalg.cholesky(covariance))

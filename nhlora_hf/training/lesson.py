@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from nhlora_hf.data.feed import Feed, preprocess
+from nhlora_hf.data.feed import Feed, preprocess, require_one_size
 from nhlora_hf.data.streams import Task
 from nhlora_hf.distributed import sum_over_processes
 from nhlora_hf.errors import NHLoraError, require
@@ -163,6 +163,7 @@ def begin_task(
 
     `transform` augments training images, which turns the prefix cache off.
     """
+    require_one_size(processor)
 
     def open_boundary(adapter: Adapter) -> Boundary:
         with torch.random.fork_rng(devices=[]):

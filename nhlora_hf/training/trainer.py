@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from torch.utils.data import ConcatDataset
-from transformers import TrainerCallback, TrainingArguments
+from transformers import ProgressCallback, TrainerCallback, TrainingArguments
 
 from nhlora_hf.data.streams import Task
 from nhlora_hf.distributed import on_main_process
@@ -21,6 +21,7 @@ from nhlora_hf.training.arguments import ContinualArguments
 from nhlora_hf.training.callback import ContinualCallback, NHLoraCallback
 from nhlora_hf.training.interruption import Interruption
 from nhlora_hf.training.lesson import Transform, task_seed
+from nhlora_hf.training.progress import TaskProgress
 from nhlora_hf.training.run_folder import RunFolder
 from nhlora_hf.training.step_trainer import StepTrainer
 from nhlora_hf.tuner.adapter import Adapter
@@ -54,6 +55,8 @@ class ContinualTrainer(StepTrainer):
             callbacks=[self._method, self._interruption, *others],
             **kwargs,
         )
+        if self.pop_callback(ProgressCallback):
+            self.add_callback(TaskProgress)
         self.model_accepts_loss_kwargs = False  # or Trainer would take our mean loss for a sum
         self.train_transform, self._run_config = train_transform, run_config or {}
         self._run = RunFolder(self.args.output_dir)
@@ -77,7 +80,6 @@ class ContinualTrainer(StepTrainer):
                 self._open_run()
             for task in stream:
                 if not self._already_learnt(task, may_skip_ahead):
-                    self._interruption.stop_if_requested(self.args)
                     self._learn(task)
             if run.tasks and all(score is None for score in run.tasks[-1]["accuracies"]):
                 run.tasks[-1]["accuracies"] = self._tests.accuracies(len(run.tasks))
@@ -135,6 +137,7 @@ class ContinualTrainer(StepTrainer):
         run.write("running")
         self._tests.put(self._position, task.test)
         try:
+            self._interruption.stop_if_requested(self.args)
             started = time.perf_counter()
             self._fire("on_task_begin", task)
             self._set_eval_dataset()

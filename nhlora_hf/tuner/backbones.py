@@ -88,7 +88,8 @@ class Backbone:
 
         normed = block.get_submodule(family.attention_norm)(tokens)
         attended = F.scaled_dot_product_attention(
-            heads(attention.q_proj(normed[:, :1])),
+            # On a strided view, torch picks a kernel by requires_grad, and results would differ after a reload.
+            heads(attention.q_proj(normed[:, :1].contiguous())),
             heads(attention.k_proj(normed)),
             heads(attention.v_proj(normed)),
             dropout_p=attention.attention_dropout if block.training else 0.0,

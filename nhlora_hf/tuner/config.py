@@ -104,7 +104,7 @@ class NHLoraConfig(PeftConfig):
 
     prefix_grid: int = 2
     shrinkage: float = 0.3
-    reject_rate: float = 0.08
+    reject_rate: float = 0.06
 
     format_version: int = FORMAT_VERSION
     slot_ranks: dict[str, list[int]] = field(default_factory=dict)
@@ -183,7 +183,8 @@ class NHLoraConfig(PeftConfig):
         """From the contents of `folder`'s adapter_config.json."""
         known = {item.name for item in fields(cls)}
         config = cls(**{key: value for key, value in stored.items() if key in known})
-        check_type("base_model_name_or_path", config.base_model_name_or_path, str | None)
+        for name in ("base_model_name_or_path", "revision"):
+            check_type(name, getattr(config, name), str | None)
         config.state_source = StateSource.stored(str(folder), None, {})
         return config
 

@@ -13,7 +13,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from nhlora_hf.errors import NHLoraError
+from nhlora_hf.errors import NHLoraError, require
+from nhlora_hf.fields import matches
+from nhlora_hf.tuner.log import TaskRecord
 
 STATE_NAME = "continual_state.safetensors"
 
@@ -63,6 +65,8 @@ def _read(path: Path) -> ContinualState | None:
     try:
         with safe_open(path, "pt") as file:
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-            return ContinualState(tensors, json.loads(file.metadata()["log"]))
-    except (SafetensorError, KeyError, TypeError, json.JSONDecodeError) as error:
+            log = json.loads(file.metadata()["log"])
+        require(matches(log, list[TaskRecord]), "its log of tasks is malformed")
+        return ContinualState(tensors, log)
+    except (SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
         raise NHLoraError(f"{path} is damaged ({error}); copy or download the adapter again") from error
