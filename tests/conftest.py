@@ -4,6 +4,7 @@ import gc
 import os
 import shutil
 import tempfile
+from collections import namedtuple
 from pathlib import Path
 
 import pytest
@@ -22,7 +23,9 @@ os.environ |= {
     "OMP_NUM_THREADS": "1",
 }
 
-from tests.support import tiny  # noqa: E402
+from tests.support import processes, tiny  # noqa: E402
+
+Outcome = namedtuple("Outcome", "status out err")
 
 gc.freeze()  # Trainer collects garbage twice a task, which would walk every imported module
 
@@ -56,3 +59,20 @@ def run(base, tmp_path_factory):
 @pytest.fixture
 def adapter_copy(run, tmp_path):
     return Path(shutil.copytree(run / "task-003", tmp_path / "adapter"))
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs `nhlora` in this process. Returns its exit status and what it printed."""
+
+    def call(*words):
+        capsys.readouterr()
+        return Outcome(processes.nhlora(*words), *capsys.readouterr())
+
+    return call
+
+
+@pytest.fixture
+def config(base, tmp_path):
+    """A YAML file for three tasks, on a folder of images."""
+    return tiny.write_config(tmp_path, base)

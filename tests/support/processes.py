@@ -1,6 +1,9 @@
 """New processes that start in a moment: each is forked from one that has only imported the package."""
 
 import multiprocessing
+import os
+import socket
+import subprocess
 import sys
 from pathlib import Path
 
@@ -36,3 +39,22 @@ def stored_tensors(folder):
         for path in folder.rglob("*.safetensors")
         for key, tensor in load_file(path).items()
     }
+
+
+def launch_two(*words, cwd=ROOT):
+    """`accelerate launch` with two CPU processes on loopback."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--main_process_port", port]
+    words = [*launcher, "--config_file", ROOT / "configs/accelerate/two_cpus.yaml", *words]
+    return succeed(*words, cwd=cwd, GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0")
+
+
+def succeed(*words, cwd=ROOT, **environment):
+    """Run a program, and return what it printed."""
+    done = subprocess.run(
+        list(map(str, words)), cwd=cwd, env=os.environ | environment, capture_output=True, text=True, timeout=400
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    return done.stdout

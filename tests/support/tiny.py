@@ -5,6 +5,7 @@ import zlib
 import datasets
 import numpy as np
 import torch
+import yaml
 from peft import get_peft_model
 from PIL import Image
 from transformers import Dinov2Config, ViTConfig, ViTImageProcessorPil, ViTModel
@@ -78,6 +79,16 @@ def write_folder(root, classes, count=12, split="train"):
         for number, image in enumerate(images(name, count, split)):
             image.save(root / name / f"{number}.png")
     return root
+
+
+def write_config(folder, base):
+    order = [name for classes in STREAM for name in classes]
+    write_folder(folder / "data/train", order)
+    write_folder(folder / "data/test", order, 5, "test")
+    keys = {"dataset": str(folder / "data"), "num_tasks": 3, "class_order": order, "base_model": base}
+    path = folder / "tiny.yaml"
+    path.write_text(yaml.safe_dump(keys | TRAINING | {"method_args": OPTIONS, "output_dir": str(folder / "run")}))
+    return path
 
 
 def trainer(model, folder, callbacks=None, train_transform=None, **arguments):

@@ -8,7 +8,7 @@ from PIL import ImageOps
 from safetensors.torch import load_file
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
-from nhlora_hf import Classifier, ContinualCallback, ContinualTrainer, NHLoraError
+from nhlora_hf import Classifier, ContinualCallback, ContinualTrainer, NHLoraError, Task
 from nhlora_hf.hub.folder import FILES
 from nhlora_hf.tuner.adapter import Adapter
 from tests.support import tiny
@@ -209,3 +209,11 @@ def test_a_non_finite_loss_stops_the_run_before_anything_is_saved(tmp_path):
 def test_an_interval_leaves_out_rows_but_never_the_last(tmp_path):
     matrix = tiny.trainer(tiny.adapted(), tmp_path, eval_every_tasks=2).train_stream(tiny.stream())["accuracy_matrix"]
     assert matrix[0] == [None] and None not in matrix[1] + matrix[2]
+
+
+@pytest.mark.parametrize("rows", [[0, 1], [0, 0, 1], [0, 0, 1, 1, 3, 3, 4], [0, 0, 3, 3], [0, 1, 3, 4]], ids=str)
+def test_few_or_repeated_images_give_finite_results(tmp_path, rows):
+    model = tiny.adapted()
+    task = Task.from_dataset(tiny.dataset(tiny.names("red", 2), 3).select(rows))
+    tiny.trainer(model, tmp_path).train_task(task)
+    assert tiny.logits(model).isfinite().all()

@@ -1,0 +1,109 @@
+import json
+
+import pytest
+import torch
+from transformers import BertConfig
+
+from nhlora_hf import ContinualArguments
+from nhlora_hf.cli.settings import ModelKeys, Settings, StreamKeys
+from tests.support import tiny
+from tests.support.processes import ROOT
+
+
+def results(folder):
+    return json.loads((folder / "results.json").read_text())
+
+
+def test_a_folder_of_images_trains_and_the_seed_does_not_move_the_class_order(cli, config, tmp_path):
+    runs = []
+    for seed in (1, 2):
+        outcome = cli("train", config, "--class_order", "null", "--seed", seed, "--output_dir", tmp_path / str(seed))
+        runs.append(results(tmp_path / str(seed)))
+        assert f"final_accuracy: {100 * runs[-1]['final_accuracy']:.1f}" in outcome.out
+    first, second = ([(task["classes"], task["fingerprint"]) for task in run["tasks"]] for run in runs)
+    assert all(one[0] == other[0] and one[1] != other[1] for one, other in zip(first, second, strict=True))
+    assert (runs[0]["config"]["dataset"], runs[0]["config"]["class_order_seed"]) == ("data", 1993)
+
+
+def test_parquet_with_other_column_names_trains_by_a_task_column(cli, config, tmp_path):
+    data = tiny.dataset(["red 0", "red 1", "blue 0", "blue 1"]).rename_columns({"image": "photo", "label": "kind"})
+    data.add_column("site", ["north"] * 24 + ["south"] * 24).to_parquet(tmp_path / "table/all.parquet")
+    flags = ["--num_tasks", "null", "--class_order", "null", "--task_column", "site", "--validation_fraction", "0.25"]
+    assert cli("train", config, "--dataset", tmp_path / "table", *flags).status == 0
+    tasks = results(tmp_path / "run")["tasks"]
+    assert [(task["name"], task["images"], task["test_images"]) for task in tasks] == [
+        ("north", 18, 6),
+        ("south", 18, 6),
+    ]
+
+
+def test_the_demo_shows_progress_accuracy_and_decisions(cli, base):
+    status, out, err = cli("demo", "--base_model", base, "--image_size", 16, "--num_train_epochs", 1)
+    assert status == 0 and "100%|" in err and "task 5" in err
+    assert "Accuracy by task" in out and "bootstrap in block 0, 1, 2" in out and "loss_kd" not in out
+    assert float(out.partition("final_accuracy: ")[2].split()[0]) > 80
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--num_task 3", "unknown config key 'num_task'; did you mean 'num_tasks'"),
+        ("--method_args.rank 3", "unknown method_args key 'rank'"),
+        ("--method nhlroa", "did you mean 'nhlora'"),
+        ("--label_column kind", "unknown column 'kind'; choose from image, label"),
+        ("--num_tasks 13", "cannot split 12 classes into 13 tasks"),
+        ("--num_tasks many", "num_tasks must be int"),
+        ("--dataset ./nowhere", "no data at ./nowhere"),
+        ("--base_model ./nowhere", "no base model at ./nowhere"),
+        ("--base_model bert", "unsupported backbone of type 'bert'; use a ViT"),
+        ("--image_size 18", "multiple of the patch size"),
+        ("--learning_rate -1", "learning_rate must be at least"),
+        ("--lr_scheduler_type curvy", "curvy"),
+        ("--optim fast", "fast"),
+        ("--report_to nowhere", "nowhere"),
+        ("--output_dir data", "is not empty"),
+        ("--output_dir tiny.yaml", "tiny.yaml"),
+    ],
+)
+def test_bad_input_gets_one_line_before_any_training(cli, config, tmp_path, monkeypatch, flags, message):
+    monkeypatch.chdir(tmp_path)
+    BertConfig().save_pretrained("bert")
+    status, _, err = cli("train", config, *flags.split())
+    assert status == 1 and err.count("\n") == 1 and message in err
+    assert not (tmp_path / "run/results.json").exists()
+
+
+@pytest.mark.parametrize(
+    "save",
+    [str.encode, lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"), lambda text: text.encode("utf-16")],
+)
+def test_yaml_reads_as_meant(tmp_path, save):
+    text = "learning_rate: 1e-3\nclass_order: [007, no, 1e3, 고양이]\nmethod_args:\n  rank_weight: 1e-5\n"
+    (tmp_path / "a.yaml").write_bytes(save(text))
+    settings = Settings.read(str(tmp_path / "a.yaml"), ["--method_args.r=4", "--layers_to_transform", "1", "2"])
+    assert settings.given(ContinualArguments) == {"learning_rate": 0.001}
+    assert settings.given(StreamKeys) == {"class_order": ["007", "no", "1e3", "고양이"]}
+    assert settings.given(ModelKeys) == {"method_args": {"rank_weight": 1e-5, "r": 4}, "layers_to_transform": [1, 2]}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("a: [", "not valid YAML"), ("- a", "`key: value` lines"), ("seed: 1\nseed: 2", "seed twice")]
+)
+def test_broken_yaml_is_named(cli, tmp_path, text, message):
+    (tmp_path / "a.yaml").write_text(text)
+    assert message in cli("train", tmp_path / "a.yaml").err
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/small/*.yaml")), ids=lambda path: path.stem)
+def test_each_shipped_config_runs_on_a_stand_in(cli, base, tmp_path, path):
+    keys = StreamKeys(**Settings.read(str(path), ["--dataset", "any"]).given(StreamKeys))
+    classes, tasks = keys.num_classes or 20, keys.task_order or ["one", "two"]
+    data = tiny.dataset(tiny.names("red", classes), len(tasks))
+    data = data.add_column(keys.task_column, tasks * classes) if keys.task_column else data
+    data = data.rename_column("label", "fine_label") if "fine_label" in path.read_text() else data
+    for split in ("train", "test"):
+        data.to_parquet(tmp_path / f"data/{split}.parquet")
+    small = ["--base_model", base, "--image_size", 16, "--layers_to_transform", 2, "--use_cpu", "--max_steps", 1]
+    assert cli("train", path, "--dataset", tmp_path / "data", "--output_dir", tmp_path / "run", *small).status == 0
+    matrix = results(tmp_path / "run")["accuracy_matrix"]
+    assert len(matrix) == (keys.num_tasks or len(tasks)) and torch.tensor(matrix[-1]).mean() > 0.5
