@@ -41,14 +41,14 @@ def stored_tensors(folder):
     }
 
 
-def launch_two(*words, cwd=ROOT):
+def launch_two(*words, cwd=ROOT, **environment):
     """`accelerate launch` with two CPU processes on loopback."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     launcher = [sys.executable, "-m", "accelerate.commands.launch", "--main_process_port", port]
     words = [*launcher, "--config_file", ROOT / "configs/accelerate/two_cpus.yaml", *words]
-    return succeed(*words, cwd=cwd, GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0")
+    return succeed(*words, cwd=cwd, GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0", **environment)
 
 
 def succeed(*words, cwd=ROOT, **environment):

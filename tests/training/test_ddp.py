@@ -35,9 +35,11 @@ def test_two_processes_agree_with_each_other_and_with_one(launched, tmp_path, na
     alone = tiny.trainer(model, tmp_path).train_stream(stream())
     assert plan(first) == plan(second) == plan(alone)
     assert first["accuracy_matrix"] == second["accuracy_matrix"] == alone["accuracy_matrix"]
-    torch.testing.assert_close(
-        {key: ours[key] for key in tiny.tensors(model)}, tiny.tensors(model), atol=0.02, rtol=0.01
-    )
+    expected = tiny.tensors(model)
+    basis = "classifier.nhlora_parts.basis"
+    for tensors in (ours, expected):
+        tensors[basis] = tensors[basis].T @ tensors[basis]  # an eigenvector's sign is arbitrary
+    torch.testing.assert_close({key: ours[key] for key in expected}, expected, atol=0.02, rtol=0.01)
 
 
 def test_a_slot_went_unselected(launched):

@@ -1,0 +1,86 @@
+"""Every `bash` and `python` block of the guides runs, in order, on a tiny backbone under the real one's name."""
+
+import re
+import shlex
+import shutil
+
+import pytest
+from transformers import Dinov2Model, ViTImageProcessorPil
+
+from nhlora_hf import Classifier
+from nhlora_hf.cli.settings import ColumnKeys, ModelKeys, StreamKeys
+from nhlora_hf.tuner.config import option_types
+from tests.support import tiny
+from tests.support.processes import ROOT, launch_two
+
+GUIDES = {
+    "accelerate-loop": ("adapter", 4),
+    "configuration": ("runs/python", 4),
+    "crashes": ("v1", 4),
+    "file-format": ("v1", 4),
+    "hub": ("user/animals@task-002", 6),
+    "own-images": ("python-v2", 6),
+    "several-gpus": ("v1", 4),
+}
+
+
+def blocks(page, languages="bash|python"):
+    return re.findall(rf"^```({languages})\n(.*?)^```", (ROOT / page).read_text(encoding="utf-8"), re.M | re.S)
+
+
+@pytest.fixture
+def desk(tmp_path, monkeypatch):
+    base = tmp_path / "facebook/dinov2-small"
+    tiny.backbone(Dinov2Model, num_hidden_layers=12, image_size=28, patch_size=14).save_pretrained(base)
+    ViTImageProcessorPil(size={"height": 28, "width": 28}).save_pretrained(base)
+    old, new = ["cat", "dog", "fox", "owl"], ["hare", "lynx"]
+    tiny.write_folder(tmp_path / "photos", old)
+    tiny.write_folder(tmp_path / "new-photos", new)
+    tiny.write_folder(tmp_path / "checks", new, 2, "test")
+    tiny.write_folder(tmp_path / "checks", old[:1], 1)
+    tiny.images("cat", 1, "test")[0].save(tmp_path / "photo.jpg")
+    shutil.copytree(ROOT / "configs", tmp_path / "configs")
+    (tmp_path / "stream.yaml").write_text(blocks("docs/configuration.md", "yaml")[0][1])
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize("guide", GUIDES)
+def test_a_guide_runs_as_written(desk, hub, cli, guide):
+    for language, code in blocks(f"docs/{guide}.md"):
+        if language == "python":
+            exec(code, {})
+            continue
+        for program, *words in map(shlex.split, code.replace("\\\n", "").splitlines()):
+            if program == "accelerate":
+                launch_two(*words[1:], cwd=desk)
+            else:
+                outcome = cli(*words)
+                assert outcome.status == 0, (words, outcome.err)
+    adapter, classes = GUIDES[guide]
+    assert len(Classifier.load(adapter).classes) == classes
+
+
+def test_the_hand_written_loop_runs_in_two_processes(desk):
+    (desk / "loop.py").write_text(blocks("docs/accelerate-loop.md")[0][1])
+    launch_two("loop.py", cwd=desk, ACCELERATE_USE_CPU="true")
+    assert [task["images"] for task in Classifier.load("adapter").inspect()["tasks"]] == [24, 24]
+
+
+def test_every_option_is_explained():
+    text = "".join((ROOT / f"docs/{page}.md").read_text(encoding="utf-8") for page in ("configuration", "method"))
+    keys = [*option_types(), *(key for group in (ColumnKeys, ModelKeys, StreamKeys) for key in group.__annotations__)]
+    assert [key for key in keys if f"`{key}`" not in text] == []
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda page: page.name)
+def test_links_and_source_paths_lead_somewhere(page):
+    text = page.read_text(encoding="utf-8")
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+    for path in re.findall(r"`(\w+/\w+\.py)`", text):
+        assert (ROOT / "nhlora_hf" / path).exists() or (ROOT / path).exists(), path
