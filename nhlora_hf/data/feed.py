@@ -64,7 +64,7 @@ class Feed:
     def prefix(self, indices: Tensor) -> Tensor:
         if self.cache is None:
             return self.adapter.prefix(self.pixels(indices.tolist()))
-        return self.cache[indices.cpu()].to(self.adapter.device)
+        return self.cache[indices].to(self.adapter.device)
 
     def batches(self, indices: Tensor | None = None) -> Iterator[Batch]:
         """This process's share of `indices`, or of all examples."""

@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.feed import Feed, preprocess, require_one_size
 from nhlora_hf.data.streams import Task
 from nhlora_hf.distributed import sum_over_processes
@@ -31,7 +32,7 @@ class TrainingItems(Dataset[dict[str, Any]]):
     """Holds no model, so that loader workers can take a copy."""
 
     def __init__(self, feed: Feed, transform: Transform | None) -> None:
-        self.examples = feed.examples if feed.cache is None else None
+        self.source: Tensor | Examples | None = feed.examples if feed.cache is None else feed.cache
         self.labels, self.processor, self.transform = feed.labels.tolist(), feed.processor, transform
 
     def __len__(self) -> int:
@@ -39,9 +40,11 @@ class TrainingItems(Dataset[dict[str, Any]]):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         item = {"indices": index, "labels": self.labels[index]}
-        if self.examples is None:
-            return item
-        image = self.examples.image(index)
+        if self.source is None:
+            raise NHLoraError("this task has ended, and its images are gone")
+        if isinstance(self.source, Tensor):
+            return item | {"prefix": self.source[index]}
+        image = self.source.image(index)
         return item | {"pixel_values": preprocess(self.processor, self.transform(image) if self.transform else image)}
 
 
@@ -101,8 +104,8 @@ class Lesson:
     def loss(self, model: Any, batch: dict[str, Tensor]) -> Tensor:
         """`model` is the model as `accelerator.prepare` returned it."""
         objective, indices = self._open_objective(), batch["indices"].to(self._adapter.device)
-        pixels = batch.get("pixel_values")
-        prefix = self._boundary.feed.prefix(indices) if pixels is None else self._adapter.prefix(pixels)
+        cached = "prefix" in batch
+        prefix = batch["prefix"].to(indices.device) if cached else self._adapter.prefix(batch["pixel_values"])
         terms = objective.terms(model, prefix, batch["labels"].to(indices.device), indices)
         self._sums += torch.stack([*terms.values(), self._sums.new_ones(())]).detach()
         return torch.stack([objective.weights[name] * term for name, term in terms.items()]).sum()
@@ -145,6 +148,7 @@ class Lesson:
     def _release(self) -> None:
         """Let go of the images and of everything computed from single ones."""
         if hasattr(self, "dataset"):
+            self.dataset.source = None  # a hand-written loop's loader may outlive the task
             del self._model.objective, self._boundary, self.dataset
         self._objective = None
 

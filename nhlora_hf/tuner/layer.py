@@ -1,6 +1,7 @@
 """The adapted linear layer: a shared core and a bank of slots, applied on their low-rank factors."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,6 +15,21 @@ MERGE_REFUSAL = (
     "NH-LoRA cannot be merged into the base weights: routing depends on the image, so no single matrix "
     "stands for the adapter. Keep the adapter loaded, or call unload() for the bare model"
 )
+GATHER_COST = 64  # copying a rank for one image takes about as long as applying it to this many tokens
+
+
+@dataclass
+class Mix:
+    """How each image combines the ranks of a block's core and slots."""
+
+    coefficients: Tensor  # [B, total rank]: gate, routing and rank masks
+    ranks: Tensor | None = None  # [B, fewer]: where the bank has more slots than an image uses, the ranks it may use
+
+    def worth_gathering(self, tokens: int) -> Tensor | None:
+        if self.ranks is None:
+            return None
+        total, used = self.coefficients.shape[1], self.ranks.shape[1]
+        return self.ranks if (total - used) * tokens > GATHER_COST * used else None
 
 
 class Part(nn.Module):
@@ -93,21 +109,28 @@ class Factors(Part):
         self.slot_B = nn.ParameterList(torch.zeros(out_features, rank) for rank in slot_ranks)
         self.set_learning({"shared_A", "shared_B"})
 
-    def forward(self, inputs: Tensor, coefficients: Tensor) -> Tensor:
-        """Equation 39 in two products. `coefficients` [B, total rank] holds gate, routing and rank masks."""
+    def forward(self, inputs: Tensor, mix: Mix, outputs: Tensor) -> Tensor:
+        """Equation 39 in two products, the second of which adds to the frozen layer's `outputs` [B, T, out]."""
         down = torch.cat([self.shared_A, *self.slot_A])
-        up = torch.cat([self.shared_B, *self.slot_B], dim=1)
-        hidden = F.linear(inputs.to(down.dtype), down)
-        return F.linear(hidden * coefficients.unsqueeze(1).to(hidden.dtype), up)
+        up = torch.cat([self.shared_B, *self.slot_B], dim=1).to(outputs.dtype).T
+        inputs, in_place = inputs.to(down.dtype), not torch.is_grad_enabled()
+        ranks = mix.worth_gathering(inputs.shape[1])
+        if ranks is None:
+            hidden = (F.linear(inputs, down) * mix.coefficients.unsqueeze(1)).to(outputs.dtype)
+            add = Tensor.addmm_ if in_place else Tensor.addmm
+            return add(outputs.flatten(0, 1), hidden.flatten(0, 1), up).view(outputs.shape)
+        hidden = inputs @ F.embedding(ranks, down).mT * mix.coefficients.gather(1, ranks).unsqueeze(1)
+        add = Tensor.baddbmm_ if in_place else Tensor.baddbmm
+        return add(outputs, hidden.to(outputs.dtype), F.embedding(ranks, up.contiguous()))
 
 
 class NHLoraLinear(NHLoraLayer):
-    def __init__(self, base_layer: nn.Module, coefficients: Callable[[], Tensor]) -> None:
+    def __init__(self, base_layer: nn.Module, mix: Callable[[], Mix]) -> None:
         super().__init__(base_layer)
-        self.coefficients = coefficients
+        self.mix = mix
 
     def forward(self, inputs: Tensor) -> Tensor:
         outputs = self.base_layer(inputs)
         if (factors := self.part) is None:
             return outputs
-        return outputs + factors(inputs, self.coefficients()).to(outputs.dtype)
+        return factors(inputs, self.mix(), outputs).to(outputs.dtype)

@@ -59,7 +59,7 @@ class NHLoraModel(BaseTuner):
         if not hasattr(block, "router"):
             block.router = Router(*backbone.first_and_last_module(index))
         if not isinstance(target, NHLoraLinear):
-            setattr(parent, target_name, NHLoraLinear(target, block.router.coefficients))
+            setattr(parent, target_name, NHLoraLinear(target, block.router.mix))
         if not isinstance(getattr(self.model, "classifier", None), Head):
             self.model.classifier = Head(getattr(self.model, "classifier", None), backbone.encoder.layernorm)
             self.model.forward = AdaptedForward(self.model)

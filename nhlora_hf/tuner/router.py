@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nhlora_hf.tuner.config import NHLoraConfig
-from nhlora_hf.tuner.layer import NHLoraLayer, Part, fresh_down
+from nhlora_hf.tuner.layer import Mix, NHLoraLayer, Part, fresh_down
 
 QUERY_WIDTH = 64
 
@@ -48,15 +48,20 @@ class Routes(Part):
             best, slots = scores.topk(min(self.top_k, len(self.keys)), dim=1)
             return torch.zeros_like(scores).scatter(1, slots, (best / self.temperature).softmax(dim=1))
 
-    def coefficients(self, pooled: Tensor) -> Tensor:
-        """[B, d] -> [B, total rank]: each image's multiplier for each rank of the core and the slots."""
-        weights = self.weights(pooled)
+    def mix(self, tokens: Tensor) -> Mix:
+        """From the block's input [B, T, d]."""
+        images = tokens.shape[0]
         gate = self.gate if self.live_gate is None else self.live_gate
-        columns = [gate.float().expand(pooled.shape[0], self.shared_rank)]
-        for slot, rank in enumerate(self.ranks):
-            column = weights[:, slot, None].expand(-1, rank)
-            columns.append(column * self.live_masks[slot] if slot in self.live_masks else column)
-        return torch.cat(columns, dim=1)
+        core = gate.float().expand(images, self.shared_rank)
+        weights = self.weights(pool(tokens)) if len(self.keys) > 1 else core.new_ones(images, 1)
+        routed = [weights[:, slot, None].expand(-1, rank) for slot, rank in enumerate(self.ranks)]
+        masked = [part * self.live_masks[slot] if slot in self.live_masks else part for slot, part in enumerate(routed)]
+        coefficients = torch.cat([core, *masked], dim=1)
+        if len(self.ranks) <= self.top_k:
+            return Mix(coefficients)
+        # By routing and not by coefficient, since a masked rank still owes its gate a gradient.
+        priority = torch.cat([torch.ones_like(core), *routed], dim=1).detach()
+        return Mix(coefficients, priority.topk(self.shared_rank + sum(sorted(self.ranks)[-self.top_k :])).indices)
 
 
 class Router(NHLoraLayer):
@@ -65,7 +70,7 @@ class Router(NHLoraLayer):
     def __init__(self, first: nn.Module, last: nn.Module) -> None:
         super().__init__()
         self._anchor = (first,)  # in a tuple, so that it is no child of ours
-        self._coefficients: Tensor | None = None
+        self._mix: Mix | None = None
         self.hooks = [
             first.register_forward_pre_hook(self._route),
             last.register_forward_hook(self._forget, always_call=True),
@@ -74,14 +79,14 @@ class Router(NHLoraLayer):
     def device_of_base(self) -> torch.device:
         return next(self._anchor[0].parameters()).device
 
-    def coefficients(self) -> Tensor:
-        if self._coefficients is None:
+    def mix(self) -> Mix:
+        if self._mix is None:
             raise RuntimeError("an NH-LoRA layer can only run inside its block, where the router sees the input")
-        return self._coefficients
+        return self._mix
 
     def _route(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         if (routes := self.part) is not None:
-            self._coefficients = routes.coefficients(pool(inputs[0]))
+            self._mix = routes.mix(inputs[0])
 
     def _forget(self, module: nn.Module, inputs: object, outputs: object) -> None:
-        self._coefficients = None
+        self._mix = None
