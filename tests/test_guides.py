@@ -20,6 +20,7 @@ GUIDES = {
     "file-format": ("v1", 4),
     "hub": ("user/animals@task-002", 6),
     "own-images": ("python-v2", 6),
+    "serving": ("v1", 4),
     "several-gpus": ("v1", 4),
 }
 

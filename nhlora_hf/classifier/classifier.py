@@ -12,6 +12,7 @@ from peft import PeftModel, get_peft_model, set_peft_model_state_dict
 from PIL import Image
 
 from nhlora_hf.classifier.base_model import DEFAULT_BASE, load_backbone, saved_processor, whole_image_processor
+from nhlora_hf.classifier.export import export
 from nhlora_hf.classifier.learning import learn
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.feed import preprocess
@@ -76,6 +77,10 @@ class Classifier:
 
     def save(self, output_dir: str | Path) -> None:
         save_adapter(self.model, self.processor, Path(output_dir))
+
+    def export(self, output_dir: str | Path) -> None:
+        """Write one ONNX model, with the class names and the preprocessing beside it."""
+        export(Adapter(self.model), self.processor, Path(output_dir))
 
     def learn(
         self,

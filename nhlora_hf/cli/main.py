@@ -66,6 +66,9 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--merge", nargs=2, action="append", default=[], metavar=("CLASS", "INTO"))
     sub.add_argument("--retire", nargs="+", action="extend", default=[], metavar="CLASS")
 
+    sub = command(own_images.export, "write one ONNX model, with its class names and preprocessing", adapter=True)
+    sub.add_argument("--output_dir", required=True)
+
     sub = command(own_images.push, "publish a commit and a tag for each task")
     sub.add_argument("source", help="a run folder or an adapter folder")
     sub.add_argument("repo", help="user/repo")

@@ -1,4 +1,4 @@
-"""`nhlora learn`, `predict`, `evaluate`, `inspect`, `edit` and `push`."""
+"""`nhlora learn`, `predict`, `evaluate`, `inspect`, `edit`, `export` and `push`."""
 
 import argparse
 from dataclasses import dataclass
@@ -114,6 +114,14 @@ def edit(options: argparse.Namespace) -> int:
     classifier.edit(rename=dict(options.rename), merge=dict(options.merge), retire=options.retire)
     classifier.save(options.output_dir)
     say(f"saved {options.output_dir}: {len(classifier.classes)} classes")
+    return 0
+
+
+def export(options: argparse.Namespace) -> int:
+    require_free(Path(options.output_dir))
+    classifier = Classifier.load(options.adapter, base_model=options.base_model)
+    classifier.export(options.output_dir)
+    say(f"exported {len(classifier.classes)} classes to {options.output_dir}")
     return 0
 
 

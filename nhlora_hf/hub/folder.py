@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -45,27 +47,36 @@ def write_whole(path: Path, text: str) -> None:
     partial.replace(path)
 
 
-def save_adapter(model: PeftModel, processor: Any, folder: Path, results: dict[str, Any] | None = None) -> None:
-    """The active adapter, whatever its name, with its state, preprocessing and card."""
-    adapter, folder = Adapter(model), folder.resolve()
-    require(adapter.config.task_index, "the adapter has learnt nothing yet, so there is nothing to save")
+@contextmanager
+def whole_folder(folder: Path) -> Iterator[Path]:
+    """Gives a hidden folder to fill, which takes `folder`'s name once all of it is on disk."""
+    folder = folder.resolve()
     require_free(folder)
     partial = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     try:
         partial.mkdir(parents=True)
+        yield partial
+        for path in partial.iterdir():
+            _flush(path)
+        partial.replace(folder)
+    except SafetensorError as error:
+        raise OSError(f"cannot write {folder} ({first_line(error)})") from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def save_adapter(model: PeftModel, processor: Any, folder: Path, results: dict[str, Any] | None = None) -> None:
+    """The active adapter, whatever its name, with its state, preprocessing and card."""
+    adapter = Adapter(model)
+    require(adapter.config.task_index, "the adapter has learnt nothing yet, so there is nothing to save")
+    with whole_folder(folder) as partial:
         adapter.saved_config().save_pretrained(str(partial))
         save_file(adapter.saved_tensors(), partial / SAFETENSORS_WEIGHTS_NAME, metadata={"format": "pt"})
         processor.to_json_file(partial / PROCESSOR_NAME)
         (partial / CARD_NAME).write_text(model_card(adapter.config, adapter.state.log, results), encoding="utf-8")
         for name in FILES:
             shutil.copymode(partial / CONFIG_NAME, partial / name)  # safetensors writes for its owner alone
-            _flush(partial / name)
-        partial.replace(folder)
-    except SafetensorError as error:
-        raise OSError(f"cannot write {folder} ({first_line(error)})") from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def _flush(path: Path) -> None:

@@ -57,7 +57,8 @@ class NHLoraCallback(ContinualCallback):
             task,
             kwargs["processing_class"],
             seed=args.seed,
-            batch_size=args.per_device_eval_batch_size,
+            # Sensing takes gradients, so it must fit wherever a training step does.
+            batch_size=min(args.per_device_train_batch_size, args.per_device_eval_batch_size),
             prefix_cache_gb=args.prefix_cache_gb,
             transform=kwargs["train_transform"],
         )

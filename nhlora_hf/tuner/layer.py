@@ -120,8 +120,8 @@ class Factors(Part):
             add = Tensor.addmm_ if in_place else Tensor.addmm
             return add(outputs.flatten(0, 1), hidden.flatten(0, 1), up).view(outputs.shape)
         hidden = inputs @ F.embedding(ranks, down).mT * mix.coefficients.gather(1, ranks).unsqueeze(1)
-        add = Tensor.baddbmm_ if in_place else Tensor.baddbmm
-        return add(outputs, hidden.to(outputs.dtype), F.embedding(ranks, up.contiguous()))
+        add_each = Tensor.baddbmm_ if in_place else Tensor.baddbmm
+        return add_each(outputs, hidden.to(outputs.dtype), F.embedding(ranks, up.contiguous()))
 
 
 class NHLoraLinear(NHLoraLayer):
