@@ -93,7 +93,8 @@ class Settings:
 
     def training(self) -> dict[str, Any]:
         """Keyword arguments for `ContinualArguments`, known to be accepted."""
-        given = {"disable_tqdm": False} | self.given(ContinualArguments)  # quiet logging would turn the bar off
+        # Quiet logging would turn the bar off.
+        given: dict[str, Any] = {"disable_tqdm": False} | self.given(ContinualArguments)
         try:
             trackers = ContinualArguments(**given).report_to
         except (ValueError, TypeError) as error:

@@ -1,0 +1,32 @@
+"""Copy runs' results.json into results/, under each run folder's name, without the planner's signals."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+RESULTS = Path(__file__).parents[1] / "results"
+KEPT = ("task", "new_classes", "images", "data_fingerprint", "test_images", "test_fingerprint", "efficiency")
+
+
+def trimmed(task: dict[str, Any]) -> dict[str, Any]:
+    return {key: task[key] for key in KEPT} | {
+        "actions": [decision["action"] for decision in task["decisions"]],
+        "slots": [{"block": block["block"], "ranks": block["ranks"]} for block in task["slots"]],
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", nargs="+", type=Path)
+    for run in parser.parse_args().runs:
+        results = json.loads((run / "results.json").read_bytes())
+        if results["status"] != "finished":
+            parser.error(f"{run} has not finished")
+        results["tasks"] = list(map(trimmed, results["tasks"]))
+        lines = ",\n".join(f" {json.dumps(key)}: {json.dumps(value)}" for key, value in results.items())
+        (RESULTS / f"{run.name}.json").write_text(f"{{\n{lines}\n}}\n")
+
+
+if __name__ == "__main__":
+    main()

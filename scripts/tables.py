@@ -1,0 +1,146 @@
+"""Rewrite the tables of the README and the docs from the files in results/."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "docs/results.md", ROOT / "docs/performance.md"]
+Table = list[list[str]]
+
+PROTOCOLS = ("cifar50", "mixed", "signs")
+VARIANTS = {
+    "frozen": "frozen backbone, same head",
+    "first": "adapters train on task 1 only",
+    "nhlora": "`nhlora`",
+    "paper": "`nhlora_paper`",
+    "token-first": "departure 8 off, task 1 only",
+    "token": "departure 8 off",
+}
+METRICS = ("final_accuracy", "average_incremental_accuracy", "forgetting", "backward_transfer", "last_task_accuracy")
+SPEED = {
+    "inference_default_1": ("inference, default adapter, batch 1", "bare", 1.0),
+    "inference_default_32": ("inference, default adapter, batch 32", "bare", 1.0),
+    "inference_full_1": ("inference, full banks, batch 1", "bare", 1.1),
+    "inference_full_32": ("inference, full banks, batch 32", "bare", 1.1),
+    "step_first": ("a step on task 1", "LoRA", 1.05),
+    "step_later": ("a step on a later task", "LoRA", 1.35),
+    "stream": ("a task of `cifar50`, five epochs", "LoRA", 0.8),
+    "boundary": ("a boundary on 5,000 images", "a LoRA epoch", 0.15),
+    "memory": ("peak memory in training", "LoRA", 1.15),
+    "onnx_1": ("ONNX Runtime, batch 1", "torch", None),
+    "onnx_32": ("ONNX Runtime, batch 32", "torch", None),
+}
+
+
+def read(name: str) -> Any:
+    return json.loads((ROOT / f"results/{name}.json").read_bytes())
+
+
+def percent(share: float | None) -> str:
+    return "" if share is None else f"{100 * share:.1f}"
+
+
+def accuracy(variants: Iterable[str] = VARIANTS) -> Table:
+    def cell(name: str) -> str:
+        return percent(read(name)["final_accuracy"]) if (ROOT / f"results/{name}.json").exists() else "not run"
+
+    rows = [[VARIANTS[variant], *(cell(f"{protocol}-{variant}") for protocol in PROTOCOLS)] for variant in variants]
+    return [["Final accuracy, %", *(f"`{protocol}`" for protocol in PROTOCOLS)], *rows]
+
+
+def metrics(*names: str) -> Table:
+    rows = [[f"`{name}`", *(percent(read(name)[key]) for key in METRICS)] for name in names]
+    return [["Run", *(f"{key.removesuffix('_accuracy').replace('_', ' ')}, %" for key in METRICS)], *rows]
+
+
+def decisions(*names: str) -> Table:
+    def cell(task: dict[str, Any]) -> str:
+        return ", ".join(f"{action.replace('_', ' ')} in {count}" for action, count in Counter(task["actions"]).items())
+
+    runs = zip(*(read(name)["tasks"] for name in names), strict=True)
+    rows = [[str(number), *map(cell, tasks)] for number, tasks in enumerate(runs, 1)]
+    return [["Task", *(f"`{name}`: actions, and in how many blocks" for name in names)], *rows]
+
+
+def rejection() -> Table:
+    figures = read("rejection")
+    shares = [
+        f"{percent(figures[f'{kind}_rejected'])}% of {figures[f'{kind}_images']}" for kind in ("known", "unknown")
+    ]
+    header = ["Known images rejected", "Unknown images rejected", "Expected calibration error"]
+    return [header, [*shares, f"{figures['calibration_error']:.3f}"]]
+
+
+def year() -> Table:
+    keys = ("balanced_accuracy", "small_recall", "large_recall", "large_precision")
+    rows = [[VARIANTS[name], *(percent(read(f"year-{name}")[key]) for key in keys)] for name in ("frozen", "nhlora")]
+    return [["", *(f"{key.replace('_', ' ')}, %" for key in keys)], *rows]
+
+
+def _timings() -> dict[str, Any]:
+    return read("speed")["CPU, 2 threads"]
+
+
+def speed() -> Table:
+    table = [["Work", "Against", "Ratio", "Range", "Pairs", "Aim", "Ours", "Reference"]]
+    for key, (work, against, aim) in SPEED.items():
+        row = _timings()[key]
+        ratios = [f"{row['ratio']:.2f}", f"{row['low']:.2f} to {row['high']:.2f}", str(row["pairs"])]
+        verdict = "" if aim is None else f"{aim:.2f}" + ", missed" * (row["ratio"] > aim)
+        table.append(
+            [work, against, *ratios, verdict, *(f"{row[side]:.3g} {row['unit']}" for side in ("ours", "reference"))]
+        )
+    return table
+
+
+def loader() -> Table:
+    row = _timings()["loader"]
+    return [["Images a second, one worker", "Range"], [str(row["rate"]), f"{row['low']} to {row['high']}"]]
+
+
+def many_images() -> Table:
+    rows = [
+        [cache, images, f"{row['seconds']:.1f}", f"{row['peak_gb']:.2f}"]
+        for cache, key in [("on", "images_cached"), ("off", "images_uncached")]
+        for images, row in _timings()[key].items()
+    ]
+    return [["Prefix cache", "Images", "Seconds", "Peak memory, GB"], *rows]
+
+
+def many_tasks() -> Table:
+    rows = [
+        [tasks, *(f"{1000 * row[f'{key}_seconds']:.0f}" for key in ("step", "boundary")), f"{row['bytes'] / 1000:,.0f}"]
+        for tasks, row in _timings()["tasks"].items()
+    ]
+    return [["Tasks", "Step, ms", "Boundary, ms", "Adapter folder, kB"], *rows]
+
+
+def headline() -> Table:
+    return accuracy(["frozen", "nhlora", "paper", "token-first", "token"])
+
+
+TABLES: dict[str, Any] = {
+    table.__name__: table
+    for table in (accuracy, decisions, headline, loader, many_images, many_tasks, metrics, rejection, speed, year)
+}
+
+
+def filled(text: str) -> str:
+    """Each `<!-- table NAME ARGUMENT... -->` is followed by its table."""
+
+    def fill(match: re.Match[str]) -> str:
+        name, *arguments = match[1].split()
+        header, *rows = TABLES[name](*arguments)
+        lines = [f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows]]
+        return f"<!-- table {match[1]} -->\n{''.join(lines)}"
+
+    return re.sub(r"<!-- table (.*) -->\n(\|.*\n)*", fill, text)
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        page.write_text(filled(page.read_text(encoding="utf-8")), encoding="utf-8")
