@@ -7,6 +7,9 @@ from nhlora_hf.distributed import sum_over_processes
 from nhlora_hf.plasticity.moments import Moments
 
 RIDGE = 1.0
+# The map is fitted on new classes and errs on old ones, most of all in the directions in which features moved.
+# The covariance widens by this many times that movement, so that the head leans on the other directions.
+DOUBT = 2.0
 
 
 class Drift:
@@ -19,25 +22,29 @@ class Drift:
         self.centre[:width] = 0
         self.gram = torch.zeros_like(moments.scatter)
         self.cross = torch.zeros_like(moments.scatter[:, :width])
-        self.energy = moments.scatter.new_zeros(())
+        self.movement = moments.scatter.new_zeros(width, width)
+        self.images = moments.scatter.new_zeros(())
 
     def add(self, before: Tensor, token: Tensor) -> None:
         inputs, change = (before - self.centre) * self.gain, token - before[:, : self.width]
         self.gram.addmm_(inputs.T, inputs)
         self.cross.addmm_(inputs.T, change)
-        self.energy += change.square().sum()
+        self.movement.addmm_(change.T, change)
+        self.images += len(change)
 
     def compensate(self, exposure: Tensor) -> float:
         """Move each class by its `exposure` times the map. Returns the squared drift that the map leaves."""
-        sum_over_processes(self.gram, self.cross, self.energy)
+        sum_over_processes(self.gram, self.cross, self.movement, self.images)
         moments, width = self.moments, self.width
         self.gram.diagonal().add_(RIDGE)
         fitted = torch.cholesky_solve(self.cross, torch.linalg.cholesky(self.gram))
-        unexplained = self.energy - (fitted * self.cross).sum() - RIDGE * fitted.square().sum()
+        unexplained = self.movement.trace() - (fitted * self.cross).sum() - RIDGE * fitted.square().sum()
 
         mapping, known = self.gain[:, None] * fitted, moments.counts > 0
         moments.means[known, :width] += (exposure[:, None] * (moments.means - self.centre) @ mapping)[known]
-        mapping *= (exposure * moments.counts).sum() / moments.counts.sum()
+        exposed = (exposure * moments.counts).sum() / moments.counts.sum()
+        mapping *= exposed
         moments.scatter[:, :width] += moments.scatter @ mapping
         moments.scatter[:width] += mapping.T @ moments.scatter
+        moments.scatter[:width, :width] += DOUBT * exposed * moments.freedom * self.movement / self.images
         return max(float(unexplained), 0.0)

@@ -118,7 +118,10 @@ def test_drift_moves_each_class_by_its_exposure():
     moved = before.means.lerp(before.means @ mapping, torch.tensor([[1.0], [0.5], [0.0]]))
     torch.testing.assert_close(moments.means, moved, atol=1e-3, rtol=0)
     half = (torch.eye(6) + mapping) / 2
-    torch.testing.assert_close(moments.covariance(), moments_of(old @ half, rows).covariance(), atol=1e-3, rtol=0)
+    change = current @ mapping - current
+    doubt = 2 * 0.5 * torch.einsum("ni,nj->ij", change, change) / 5000
+    expected = moments_of(old @ half, rows).covariance() + doubt
+    torch.testing.assert_close(moments.covariance(), expected, atol=1e-3, rtol=0)
 
 
 def test_the_planner_starts_at_its_priors_reads_history_and_stays_within_one_logit():
