@@ -8,7 +8,7 @@ from torch import Tensor
 from nhlora_hf.data.feed import Feed
 from nhlora_hf.distributed import on_main_process
 from nhlora_hf.plasticity.consolidation import Consolidation
-from nhlora_hf.plasticity.growth import Growth
+from nhlora_hf.plasticity.growth import Growth, trust
 from nhlora_hf.plasticity.history import SIGNALS
 from nhlora_hf.plasticity.memory import Memory
 from nhlora_hf.plasticity.plan import OPEN, Decision, decide, gather_evidence, rank_share, sharing
@@ -53,8 +53,9 @@ class Adaptation:
     def settle(self, masks: list[Tensor]) -> Tensor:
         """Harden, damp and consolidate. Returns each stored class's exposure to what was trained."""
         adapter, config = self.adapter, self.adapter.config
+        trusted = trust(len(self.feed.classes), self.warm.error_rate)
         for growth, gate, mask in zip(self.growths, self.signals()[:, SIGNALS.index("gate")], masks, strict=True):
-            growth.settle(gate, mask, len(self.feed), config.damping)
+            growth.settle(gate, mask, len(self.feed), config.damping, trusted)
         indices = self.feed.balanced_sample(config.warmup_images)
         sample = encode_sample(adapter, self.feed, indices)
         spreads = zip(self.survey.spreads, self.warm.sample.spreads(), sample.spreads(), strict=True)

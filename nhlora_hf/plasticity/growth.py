@@ -12,6 +12,17 @@ from nhlora_hf.plasticity.plan import EXPAND, Decision
 from nhlora_hf.plasticity.spread import Spread, floored
 from nhlora_hf.tuner.bank import Bank, LowRank
 
+ENOUGH_CLASSES = 8
+ENOUGH_ERRORS = 0.1
+
+
+def trust(classes: int, error_rate: float) -> float:
+    """How much of its change a task may keep.
+
+    Training on a few classes erases what tells other classes apart. That is worth it only if they were being confused.
+    """
+    return min(max(classes / ENOUGH_CLASSES, error_rate / ENOUGH_ERRORS), 1.0)
+
 
 def place_keys(bank: Bank, slots: list[Spread]) -> None:
     """Centroid routing reads the slots' statistics; learnt keys stay as they are."""
@@ -45,11 +56,11 @@ class Growth:
         self.stability = [1.0] * len(bank.ranks)
         self.learnt_rank: float | None = None
 
-    def settle(self, gate: Tensor, mask: Tensor, images: int, damping: bool) -> None:
-        """Keep the ranks that `mask` leaves on, and of each change its share of the images served."""
+    def settle(self, gate: Tensor, mask: Tensor, images: int, damping: bool, trusted: float) -> None:
+        """Keep the ranks that `mask` leaves on, and of each change its share of the images served, times `trusted`."""
         values, start, slot = self.bank.read(), self.start, self.decision.slot
         if self.decision.trains_core:
-            share = self.core_share if damping else 1.0
+            share = self.core_share * trusted if damping else 1.0
             values.core = _between(start.core, values.core, gate.new_full(values.core[0][0].shape[:1], share))
             values.gate = start.gate.lerp(gate, share)
             self.block.core_images += images
@@ -60,6 +71,8 @@ class Growth:
             shares = torch.full_like(mask, images / (images + served))
             if self.decision.action == EXPAND:
                 shares[self.old_ranks :] = 1
+            if damping:
+                shares *= trusted
             values.slots[slot] = lowrank.take(_between(start.slots[slot], values.slots[slot], shares), kept)
         self.bank.write(values)
 

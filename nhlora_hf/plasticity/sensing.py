@@ -44,6 +44,7 @@ class WarmUp:
     gradient_norms: Tensor  # [blocks]
     gradient_ranks: list[float]
     entropy: float  # as a share of the most possible
+    error_rate: float  # of the temporary head
 
 
 def survey(adapter: Adapter, feed: Feed, keep_outputs: bool) -> Survey:
@@ -105,7 +106,9 @@ def warm_up(adapter: Adapter, feed: Feed, rows: Tensor) -> WarmUp:
     measures = torch.tensor([[s.square().sum(), effective_rank(torch.linalg.svdvals(s))] for s in sketches])
     energy, ranks = measures.reshape(len(adapter.banks), -1, 2).mean(dim=1).unbind(dim=1)
     most = len(indices) * torch.tensor(len(rows)).log()
-    return WarmUp(sample, energy.sqrt().to(adapter.device), ranks.tolist(), float(entropy) / float(most))
+    wrong = (sample.features[:, : adapter.backbone.width] @ rows.T).argmax(dim=1) != sample.labels
+    norms = energy.sqrt().to(adapter.device)
+    return WarmUp(sample, norms, ranks.tolist(), float(entropy) / float(most), float(wrong.float().mean()))
 
 
 def claimed_share(adapter: Adapter, memory: Memory, sample: Sample, rows: Tensor) -> float:

@@ -126,3 +126,14 @@ def test_damping_keeps_the_tasks_share_of_the_images(tmp_path):
         slots[damping] = Adapter(model).banks[0].slot(0)[0][1]
     start = Adapter(PeftModel.from_pretrained(tiny.backbone(), tmp_path / "True/run/task-001")).banks[0].slot(0)[0][1]
     torch.testing.assert_close(slots[True] - start, (slots[False] - start) * 48 / (96 + 48))
+
+
+@pytest.mark.parametrize(("noise", "share"), [(5, 2 / 8), (250, 1)])
+def test_two_classes_keep_a_quarter_of_their_change_unless_they_were_confused(tmp_path, noise, share):
+    banks = {}
+    for damping in (True, False):
+        model = tiny.adapted(damping=damping)
+        tiny.trainer(model, tmp_path / str(damping)).train_task(task(names("red", 2), 40, noise=noise))
+        banks[damping] = Adapter(model).banks[0].slot(0)[0][1]
+    assert banks[False].abs().max() > 1e-3
+    torch.testing.assert_close(banks[True], banks[False] * share)
