@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -74,27 +75,16 @@ class Backbone:
         return self.encoder.layernorm(tokens)
 
     def last_block_class_token(self, tokens: Tensor) -> Tensor:
-        """[B, T, d] -> [B, 1, d]. Nothing reads the other tokens, so they only give keys and values."""
+        """[B, T, d] -> [B, 1, d]. Nothing reads the other tokens, so they are only attended to."""
         block, family = self.blocks[-1], self.family
-        attention = block.attention
-
-        def heads(states: Tensor) -> Tensor:
-            return states.unflatten(-1, (-1, attention.head_dim)).transpose(1, 2)
 
         def finish(branch: Tensor, steps: tuple[str, ...]) -> Tensor:
             for step in steps:
                 branch = block.get_submodule(step)(branch)
             return branch
 
-        normed = block.get_submodule(family.attention_norm)(tokens)
-        attended = F.scaled_dot_product_attention(
-            # On a strided view, torch picks a kernel by requires_grad, and results would differ after a reload.
-            heads(attention.q_proj(normed[:, :1].contiguous())),
-            heads(attention.k_proj(normed)),
-            heads(attention.v_proj(normed)),
-            dropout_p=attention.attention_dropout if block.training else 0.0,
-        )
-        token = tokens[:, :1] + finish(attention.o_proj(attended.transpose(1, 2).flatten(2)), family.after_attention)
+        attended = _attend_from_class_token(block.attention, block.get_submodule(family.attention_norm)(tokens))
+        token = tokens[:, :1] + finish(attended, family.after_attention)
         return token + finish(block.mlp(block.get_submodule(family.mlp_norm)(token)), family.after_mlp)
 
     def fingerprint(self) -> str:
@@ -103,3 +93,15 @@ class Backbone:
         frozen += self.encoder.embeddings.patch_embeddings.parameters()
         digests = [hashlib.sha256(np.packbits(weight.signbit().cpu().numpy()).tobytes()).digest() for weight in frozen]
         return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16]
+
+
+def _attend_from_class_token(attention: Any, tokens: Tensor) -> Tensor:
+    """With one query, the key and value projections move across the sums: they run once a head, not once a token."""
+    width = attention.head_dim
+    # On a strided view, torch picks a kernel by requires_grad, and results would differ after a reload.
+    queries = attention.q_proj(tokens[:, :1].contiguous()).unflatten(2, (-1, width))[:, 0] * width**-0.5
+    # The keys' bias adds the same to every score, which the softmax ignores.
+    queries = torch.einsum("bhk,hkd->bhd", queries, attention.k_proj.weight.unflatten(0, (-1, width)))
+    weights = F.dropout((queries @ tokens.mT).softmax(dim=2), attention.attention_dropout, attention.training)
+    values = attention.v_proj(weights @ tokens).unflatten(2, (-1, width))  # each head keeps its own part
+    return attention.o_proj(values.diagonal(dim1=1, dim2=2).mT.flatten(1).unsqueeze(1))

@@ -59,7 +59,11 @@ def test_a_full_bank_is_gathered_for_many_tokens_and_not_for_one():
 
 @pytest.mark.parametrize("kind", [ViTModel, Dinov2Model])
 def test_the_last_block_on_the_class_token_equals_the_whole_block(kind):
-    model = crowded(tiny.backbone(kind))
+    base = tiny.backbone(kind)
+    for name, weight in base.named_parameters():
+        if name.endswith("bias"):  # they start at zero, which would hide a misplaced one
+            weight.data.normal_(0, 0.2)
+    model = crowded(base)
     assert_same(logits_and_gradients(model), logits_and_gradients(model, output_hidden_states=True))
 
 
