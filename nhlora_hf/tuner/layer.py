@@ -24,6 +24,7 @@ class Mix:
 
     coefficients: Tensor  # [B, total rank]: gate, routing and rank masks
     ranks: Tensor | None = None  # [B, fewer]: where the bank has more slots than an image uses, the ranks it may use
+    slots: list[int] | None = None  # if given, the coefficients cover only the core and these slots
 
     def worth_gathering(self, tokens: int) -> Tensor | None:
         if self.ranks is None:
@@ -111,8 +112,9 @@ class Factors(Part):
 
     def forward(self, inputs: Tensor, mix: Mix, outputs: Tensor) -> Tensor:
         """Equation 39 in two products, the second of which adds to the frozen layer's `outputs` [B, T, out]."""
-        down = torch.cat([self.shared_A, *self.slot_A])
-        up = torch.cat([self.shared_B, *self.slot_B], dim=1).to(outputs.dtype).T
+        slots = range(len(self.slot_A)) if mix.slots is None else mix.slots
+        down = torch.cat([self.shared_A, *(self.slot_A[slot] for slot in slots)])
+        up = torch.cat([self.shared_B, *(self.slot_B[slot] for slot in slots)], dim=1).to(outputs.dtype).T
         inputs, in_place = inputs.to(down.dtype), not torch.is_grad_enabled()
         ranks = mix.worth_gathering(inputs.shape[1])
         if ranks is None:

@@ -59,9 +59,18 @@ class Routes(Part):
         coefficients = torch.cat([core, *masked], dim=1)
         if len(self.ranks) <= self.top_k:
             return Mix(coefficients)
+        if _lone_prediction_on_cpu(tokens):
+            slots = weights[0].nonzero().flatten().tolist()
+            return Mix(torch.cat([core, *(masked[slot] for slot in slots)], dim=1), slots=slots)
         # By routing and not by coefficient, since a masked rank still owes its gate a gradient.
         priority = torch.cat([torch.ones_like(core), *routed], dim=1).detach()
         return Mix(coefficients, priority.topk(self.shared_rank + sum(sorted(self.ranks)[-self.top_k :])).indices)
+
+
+def _lone_prediction_on_cpu(tokens: Tensor) -> bool:
+    """Then reading the routing costs nothing, and copying the whole bank would cost as much as applying it."""
+    recorded = torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return not recorded and tokens.is_cpu and len(tokens) == 1
 
 
 class Router(NHLoraLayer):

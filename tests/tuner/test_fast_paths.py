@@ -49,6 +49,17 @@ def test_either_product_equals_a_sum_over_slots(monkeypatch, cost, method, seed)
     assert_same(fast, logits_and_gradients(model))
 
 
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("method", ["nhlora", "nhlora_paper"])
+def test_a_lone_image_reads_only_its_slots_and_gets_the_same_logits(monkeypatch, method, seed):
+    model, pixels = crowded(tiny.backbone(), method, seed), tiny.pixels()
+    with torch.no_grad():
+        assert len(Adapter(model).banks[0].routes.mix(torch.randn(1, 17, 32)).slots) == 2
+        alone = torch.cat([model(pixel_values=image).logits for image in pixels.split(1)])
+    monkeypatch.setattr(layer.Factors, "forward", slot_by_slot)
+    assert_same({"logits": alone}, {"logits": model(pixel_values=pixels).logits})
+
+
 def test_a_full_bank_is_gathered_for_many_tokens_and_not_for_one():
     config = tiny.NHLoraConfig(**tiny.OPTIONS, slot_ranks={"1": [6] * 8, "2": [6] * 2})
     banks = Adapter(tiny.get_peft_model(tiny.backbone(), config)).banks
@@ -80,3 +91,12 @@ def test_a_loaded_adapter_compiles_for_inference(run):
     torch.compiler.reset()
     model = Classifier.load(run / "task-003").model
     torch.testing.assert_close(tiny.logits(torch.compile(model, fullgraph=True, backend="eager")), tiny.logits(model))
+
+
+@torch.no_grad()
+def test_a_graph_of_a_lone_image_routes_other_images_too():
+    torch.compiler.reset()
+    model, pixels = crowded(tiny.backbone()), tiny.pixels()
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    alone = torch.cat([compiled(pixel_values=image).logits for image in pixels.split(1)])
+    assert_same({"logits": alone}, {"logits": model(pixel_values=pixels).logits})
