@@ -1,6 +1,8 @@
 """`nhlora learn`, `predict`, `evaluate`, `inspect`, `edit`, `export` and `push`."""
 
 import argparse
+import logging
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -120,7 +122,10 @@ def edit(options: argparse.Namespace) -> int:
 def export(options: argparse.Namespace) -> int:
     require_free(Path(options.output_dir))
     classifier = Classifier.load(options.adapter, base_model=options.base_model)
-    classifier.export(options.output_dir)
+    # The exporter's remarks are about torch's own code, and about operators that we do not use.
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        classifier.export(options.output_dir)
     say(f"exported {len(classifier.classes)} classes to {options.output_dir}")
     return 0
 
