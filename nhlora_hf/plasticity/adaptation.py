@@ -67,7 +67,8 @@ class Adaptation:
         ]
         exposure = torch.stack([growth.exposure() for growth in self.growths]).mean(dim=0)
         self._review(usage)
-        self._consolidate(usage, indices[:PROBE_IMAGES])
+        if config.consolidation:
+            self._consolidate(usage, indices[:PROBE_IMAGES])
         return exposure
 
     def _review(self, usage: list[Tensor]) -> None:

@@ -68,7 +68,7 @@ class Consolidation:
         for first, second in redundant:
             if novelty(self.block.slots[first], self.block.slots[second]) < config.novelty_threshold:
                 yield Change("merge_slots", second, first)
-        for slot in slots:
+        for slot in slots if config.shared_rank else []:
             shared = min(self.usage[slot], float(lifetime[:, slot].mean())) >= config.merge_usage
             if self.flagged and shared and self.stability[slot] >= config.merge_stability and self.bank.ranks[slot]:
                 yield Change("merge_into_core", slot)

@@ -69,7 +69,7 @@ def decide(
 ) -> Decision:
     """`outgrown`: the task is far larger than all that the core has seen, so protecting the core would be wrong."""
     novel, conflict, rank, consolidation, gate = signals
-    budget = math.floor(config.r_min + (config.r_max - config.r_min) * rank + 0.5)
+    budget = math.floor(config.r_min + (config.r_max - config.r_min) * rank + 0.5) if config.dynamic_rank else config.r
     named = {
         "novelty": novel,
         "conflict": conflict,
@@ -80,7 +80,9 @@ def decide(
     if nearest is None:
         return Decision(BOOTSTRAP, 0, None, config.r, True, named)
 
-    action = OPEN if config.policy == "always_open" else ACTIONS[novel >= 0.5, conflict >= 0.5]
+    high = {"always_open": (1, 1), "novelty_only": (novel, novel), "conflict_only": (conflict, conflict)}
+    novel, conflict = high.get(config.policy, (novel, conflict))
+    action = ACTIONS[novel >= 0.5, conflict >= 0.5]
     if action == OPEN and (len(ranks) >= config.max_slots or config.policy == "never_open"):
         action = EXPAND
     core = action in (REUSE, FREEZE) or outgrown or not config.protect_shared_core
@@ -90,8 +92,10 @@ def decide(
     if action == OPEN:
         return Decision(action, len(ranks), None, budget, core, named)
     if action == EXPAND:
-        return Decision(action, nearest, None, min(max(1, budget - held), config.r_max - held), core, named)
+        added = max(int(config.dynamic_rank), budget - held)
+        return Decision(action, nearest, None, min(added, config.r_max - held), core, named)
     if action == REUSE and config.reuse_trains_slot:
         # A slot that was merged into the core has no ranks left to train.
-        return Decision(action, nearest, None, 0 if held else config.r_min, core, named)
+        fresh = config.r_min if config.dynamic_rank else config.r
+        return Decision(action, nearest, None, 0 if held else fresh, core, named)
     return Decision(action, None, None, 0, core, named)

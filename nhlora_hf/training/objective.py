@@ -24,7 +24,7 @@ class Objective(nn.Module):
         self.growths = boundary.adaptation.growths if boundary.adaptation else []
         self.rows = nn.Parameter(boundary.own_rows.clone())
         self.gates = RankGates(self.growths).to(self.rows.device)
-        self.gates.requires_grad_(len(self.gates.logits) > 0)
+        self.gates.requires_grad_(len(self.gates.logits) > 0 and self.config.dynamic_rank)
         self.planner = boundary.memory.planner if self.growths else nn.Identity()
 
         frozen = sum(growth.decision.action == FREEZE for growth in self.growths) / max(len(self.growths), 1)

@@ -68,12 +68,14 @@ class NHLoraConfig(PeftConfig):
     layers_to_transform: list[int] | None = None
 
     train_tasks: Literal["none", "first", "all"] = "all"
-    policy: Literal["plan", "always_open", "never_open"] = "plan"
+    policy: Literal["plan", "always_open", "never_open", "novelty_only", "conflict_only"] = "plan"
+    dynamic_rank: bool = True
+    consolidation: bool = True
 
     # Departures 1 to 8 from the paper, then the one change to its actions.
     task_local_loss: bool = True
     head: Literal["calibrated", "learnt"] = "calibrated"
-    router: Literal["centroid", "learnt"] = "centroid"
+    router: Literal["centroid", "learnt", "none"] = "centroid"
     copy_nearest_slot: bool = True
     damping: bool = True
     drift_compensation: bool = True
@@ -132,7 +134,8 @@ class NHLoraConfig(PeftConfig):
         self.state_source = StateSource(ContinualState())
 
     def _check_options(self) -> None:
-        check_range(self, "r_max shared_rank", 1, 256)
+        check_range(self, "r_max", 1, 256)
+        check_range(self, "shared_rank", 0, 256)
         check_range(self, "r", 1, self.r_max)
         check_range(self, "r_min", 1, self.r_max)
         check_range(self, "max_slots top_k", 1, 128)

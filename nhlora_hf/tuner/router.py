@@ -21,7 +21,8 @@ class Routes(Part):
     def __init__(self, width: int, config: NHLoraConfig, slot_ranks: list[int]) -> None:
         super().__init__()
         self.learnt = config.router == "learnt"
-        self.top_k, self.temperature = config.top_k, config.router_temperature
+        self.uniform = config.router == "none"
+        self.top_k, self.temperature = config.max_slots if self.uniform else config.top_k, config.router_temperature
         self.shared_rank = config.shared_rank
         self.ranks = list(slot_ranks)
         self.keys = nn.ParameterList(torch.zeros(QUERY_WIDTH if self.learnt else width) for _ in slot_ranks)
@@ -37,8 +38,8 @@ class Routes(Part):
 
     def weights(self, pooled: Tensor) -> Tensor:
         """[B, d] -> [B, slots]: a softmax over each image's top k slots, and zero elsewhere."""
-        if len(self.keys) <= 1:
-            return pooled.new_ones(pooled.shape[0], len(self.keys))
+        if len(self.keys) <= 1 or self.uniform:
+            return pooled.new_ones(pooled.shape[0], len(self.keys)) / max(len(self.keys), 1)
         with torch.autocast(pooled.device.type, enabled=False):
             keys = torch.stack(list(self.keys)).float()
             if self.learnt:

@@ -1,0 +1,3 @@
+# Departure 2 off: the paper's head, which reads the class token alone.
+method_args:
+  head: learnt

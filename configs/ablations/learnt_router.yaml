@@ -1,0 +1,4 @@
+# Departure 3 off: the paper's query and keys.
+method_args:
+  router: learnt
+  router_temperature: 0.1

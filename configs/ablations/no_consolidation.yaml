@@ -1,0 +1,3 @@
+# Nothing is merged or pruned.
+method_args:
+  consolidation: false

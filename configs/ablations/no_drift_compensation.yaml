@@ -1,0 +1,3 @@
+# Departure 6 off: stored statistics never move.
+method_args:
+  drift_compensation: false

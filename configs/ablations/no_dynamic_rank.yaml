@@ -1,0 +1,3 @@
+# Every slot has rank r, and keeps it.
+method_args:
+  dynamic_rank: false

@@ -1,0 +1,3 @@
+# One slot a block, which may gain ranks.
+method_args:
+  policy: never_open

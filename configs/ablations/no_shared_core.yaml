@@ -1,0 +1,3 @@
+# Slots alone.
+method_args:
+  shared_rank: 0
