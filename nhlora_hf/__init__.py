@@ -1,9 +1,12 @@
 """NH-LoRA for Hugging Face. Importing the package registers the tuner with PEFT."""
 
+from nhlora_hf import baselines as _baselines  # noqa: F401
 from nhlora_hf.classifier.classifier import Classifier
 from nhlora_hf.data.streams import Task, by_task_column, class_incremental
 from nhlora_hf.errors import NHLoraError, TrainingInterruptedError
 from nhlora_hf.hub.publish import push
+from nhlora_hf.methods.method import Method
+from nhlora_hf.methods.registry import get_method, register_method
 from nhlora_hf.training.arguments import ContinualArguments
 from nhlora_hf.training.callback import ContinualCallback, NHLoraCallback
 from nhlora_hf.training.lesson import begin_task, end_task
@@ -19,6 +22,7 @@ __all__ = [
     "ContinualArguments",
     "ContinualCallback",
     "ContinualTrainer",
+    "Method",
     "NHLoraCallback",
     "NHLoraConfig",
     "NHLoraError",
@@ -29,5 +33,7 @@ __all__ = [
     "by_task_column",
     "class_incremental",
     "end_task",
+    "get_method",
     "push",
+    "register_method",
 ]

@@ -7,16 +7,18 @@ import shutil
 import pytest
 from transformers import Dinov2Model, ViTImageProcessorPil
 
-from nhlora_hf import Classifier
-from nhlora_hf.cli.settings import ColumnKeys, ModelKeys, StreamKeys
+from nhlora_hf import Classifier, get_method
+from nhlora_hf.cli.train import GROUPS
 from nhlora_hf.tuner.config import option_types
 from tests.support import tiny
 from tests.support.processes import ROOT, launch_two
 
 GUIDES = {
     "accelerate-loop": ("adapter", 4),
+    "baselines": ("runs/gains", 4),
     "configuration": ("runs/python", 4),
     "crashes": ("v1", 4),
+    "experiments": ("runs/no-router", 4),
     "file-format": ("v1", 4),
     "hub": ("user/animals@task-002", 6),
     "own-images": ("python-v2", 6),
@@ -42,6 +44,7 @@ def desk(tmp_path, monkeypatch):
     tiny.images("cat", 1, "test")[0].save(tmp_path / "photo.jpg")
     shutil.copytree(ROOT / "configs", tmp_path / "configs")
     (tmp_path / "stream.yaml").write_text(blocks("docs/configuration.md", "yaml")[0][1])
+    (tmp_path / "grid.yaml").write_text(blocks("docs/experiments.md", "yaml")[0][1])
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
@@ -50,7 +53,7 @@ def desk(tmp_path, monkeypatch):
 def test_a_guide_runs_as_written(desk, hub, cli, guide):
     for language, code in blocks(f"docs/{guide}.md"):
         if language == "python":
-            exec(code, {})
+            exec(code, {"__name__": "guide"})
             continue
         for program, *words in map(shlex.split, code.replace("\\\n", "").splitlines()):
             if program == "accelerate":
@@ -69,8 +72,11 @@ def test_the_hand_written_loop_runs_in_two_processes(desk):
 
 
 def test_every_option_is_explained():
-    text = "".join((ROOT / f"docs/{page}.md").read_text(encoding="utf-8") for page in ("configuration", "method"))
-    keys = [*option_types(), *(key for group in (ColumnKeys, ModelKeys, StreamKeys) for key in group.__annotations__)]
+    text = "".join(
+        (ROOT / f"docs/{page}.md").read_text(encoding="utf-8") for page in ("configuration", "method", "baselines")
+    )
+    keys = [*option_types(), *(key for group in GROUPS for key in group.__annotations__)]
+    keys += [key for name in tiny.BASELINES for key in get_method(name).Options.__dataclass_fields__]
     assert [key for key in keys if f"`{key}`" not in text] == []
 
 

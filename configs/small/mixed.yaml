@@ -1,4 +1,5 @@
 # Six tasks from five domains. It is not on the Hub: pass --dataset, built as docs/results.md says.
+dataset: mixed
 task_column: task
 label_column: label
 base_model: facebook/dinov2-small

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 import transformers
 from PIL import Image
-from transformers import AutoConfig, AutoImageProcessor, AutoModel
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoImageProcessor, AutoModel, CLIPVisionModel, PreTrainedConfig
 
+from nhlora_hf.classifier.timm_vit import is_timm, load_timm_vit
 from nhlora_hf.data.feed import require_one_size
 from nhlora_hf.errors import NHLoraError, first_line, require
 from nhlora_hf.hub.folder import PROCESSOR_NAME, read_json
@@ -27,13 +29,19 @@ def load_backbone(name: str, revision: str | None = None, announce_head: bool = 
         require_hub_id(name, "base model")
     options = {"revision": revision, "trust_remote_code": False}
     try:
+        stored = PreTrainedConfig.get_config_dict(name, revision=revision)[0]
+        if is_timm(stored):
+            return load_timm_vit(name, stored, revision)
         config = AutoConfig.from_pretrained(name, **options)
+        if config.model_type == "clip":
+            config = config.vision_config
         check_supported(config.model_type)
         extras = {"add_pooling_layer": False} if config.model_type == "vit" else {}
-        model = AutoModel.from_pretrained(name, dtype=torch.float32, use_safetensors=True, **options, **extras)
+        kind = CLIPVisionModel if config.model_type == "clip_vision_model" else AutoModel
+        model = kind.from_pretrained(name, dtype=torch.float32, use_safetensors=True, **options, **extras)
     except NHLoraError:
         raise
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         raise NHLoraError(f"cannot load the base model {name} ({first_line(error)}); check its name") from error
     if announce_head and any("Classification" in architecture for architecture in config.architectures or []):
         logger.warning(
@@ -49,7 +57,7 @@ def whole_image_processor(backbone: Any, image_size: int | None) -> Any:
     """The backbone's own normalisation, after a bicubic resize of the whole image."""
     name, patch = backbone.config.name_or_path, backbone.config.patch_size
     try:
-        own = AutoImageProcessor.from_pretrained(name, trust_remote_code=False, backend="pil")
+        own = _own_processor(name, backbone.config.image_size)
     except (OSError, ValueError) as error:
         raise NHLoraError(f"cannot load the preprocessing of {name} ({first_line(error)})") from error
     if image_size is None:
@@ -61,6 +69,14 @@ def whole_image_processor(backbone: Any, image_size: int | None) -> Any:
     size = {"height": image_size, "width": image_size}
     whole = {"size": size, "do_resize": True, "do_center_crop": False, "resample": Image.Resampling.BICUBIC}
     return type(own).from_dict(own.to_dict() | whole)
+
+
+def _own_processor(name: str, side: int) -> Any:
+    stored = PreTrainedConfig.get_config_dict(name)[0]
+    if not is_timm(stored):
+        return AutoImageProcessor.from_pretrained(name, trust_remote_code=False, backend="pil")
+    scaling = {f"image_{key}": stored["pretrained_cfg"].get(key, [0.5] * 3) for key in ("mean", "std")}
+    return transformers.ViTImageProcessorPil(size={"height": side, "width": side}, **scaling)
 
 
 def saved_processor(folder: Path) -> Any:

@@ -21,9 +21,14 @@ from nhlora_hf.data.sources import load_examples
 from nhlora_hf.errors import require, shortlist
 from nhlora_hf.evaluation.class_report import class_report, got_worse
 from nhlora_hf.hub.download import fetch_adapter
-from nhlora_hf.hub.folder import read_snapshot, require_free, save_adapter
+from nhlora_hf.hub.folder import METHOD_CONFIG_NAME, read_snapshot, require_free
+from nhlora_hf.methods.folder import read_method_config
+from nhlora_hf.methods.learner import MethodLearner
+from nhlora_hf.methods.method import Method
+from nhlora_hf.methods.registry import get_method
 from nhlora_hf.plasticity.editing import edit_classes
-from nhlora_hf.tuner.adapter import Adapter
+from nhlora_hf.training.learner import learner_of
+from nhlora_hf.tuner.adapter import Adapter, measuring
 from nhlora_hf.tuner.config import NHLoraConfig
 
 BATCH_SIZE = 32
@@ -38,7 +43,7 @@ class Prediction:
 
 
 class Classifier:
-    def __init__(self, model: PeftModel, processor: Any) -> None:
+    def __init__(self, model: PeftModel | Method, processor: Any) -> None:
         self.model, self.processor = model.eval(), processor
 
     @classmethod
@@ -54,6 +59,8 @@ class Classifier:
     def load(cls, adapter: str | Path, *, base_model: str | None = None) -> Self:
         """From a folder, `user/repo` or `user/repo@task-003`. `base_model` says where the backbone is now."""
         folder, state = fetch_adapter(adapter)
+        if (folder / METHOD_CONFIG_NAME).exists():
+            return cls(_load_method(folder, base_model), saved_processor(folder))
         snapshot, processor = read_snapshot(folder), saved_processor(folder)
         config = snapshot.config
         require(config.task_index and config.classes, f"{adapter} has learnt no class")
@@ -69,18 +76,22 @@ class Classifier:
 
     @property
     def classes(self) -> list[str]:
-        return list(Adapter(self.model).config.classes)
+        return list(learner_of(self.model).classes)
+
+    def _adapter(self, purpose: str) -> Adapter:
+        require(not isinstance(self.model, Method), f"`{purpose}` needs an NH-LoRA adapter, and this is another method")
+        return Adapter(self.model)
 
     def to(self, device: str | torch.device) -> Self:
         self.model.to(device)
         return self
 
     def save(self, output_dir: str | Path) -> None:
-        save_adapter(self.model, self.processor, Path(output_dir))
+        learner_of(self.model).save(self.processor, Path(output_dir))
 
     def export(self, output_dir: str | Path) -> None:
         """Write one ONNX model, with the class names and the preprocessing beside it."""
-        export(Adapter(self.model), self.processor, Path(output_dir))
+        export(self._adapter("export"), self.processor, Path(output_dir))
 
     def learn(
         self,
@@ -95,10 +106,11 @@ class Classifier:
         **training: Any,
     ) -> dict[str, Any]:
         """Learn one task and save the adapter. `training` takes `ContinualArguments`. Returns the task's record."""
+        adapter = self._adapter("learn")
         require_free(Path(output_dir))
         examples = load_examples(data, ["train"], image_column, label_column, skip_unreadable)
         learn(self.model, self.processor, examples, Path(output_dir), replace, hold_back, training)
-        return Adapter(self.model).state.log[-1]
+        return adapter.state.log[-1]
 
     def predict(self, images: Iterable[Source], *, top_k: int = 1, reject: bool = False) -> list[Prediction]:
         """Each image is a path, a file's bytes or a PIL image."""
@@ -107,16 +119,15 @@ class Classifier:
         return list(self._predictions(map(open_image, images), top_k, reject))
 
     def _predictions(self, images: Iterator[Image.Image], top_k: int, reject: bool) -> Iterator[Prediction]:
-        adapter = Adapter(self.model)
-        classes, head = adapter.config.classes, adapter.head
+        classes, head = self.classes, self._adapter("reject").head if reject else None
         require(classes, "this classifier has learnt no class yet")
         pixels = (preprocess(self.processor, image) for image in images)
         while batch := list(islice(pixels, BATCH_SIZE)):
-            with adapter.measuring():
-                logits = self.model(pixel_values=torch.stack(batch).to(adapter.device)).logits
+            with measuring(self.model):
+                logits = self.model(pixel_values=torch.stack(batch).to(self.model.device)).logits
             scores, rows = logits.softmax(dim=1).topk(min(top_k, len(classes)), dim=1)
-            unlike = head.rejects(logits) & reject
-            for own_scores, own_rows, rejected in zip(scores.tolist(), rows.tolist(), unlike.tolist(), strict=True):
+            unlike = [False] * len(logits) if head is None else head.rejects(logits).tolist()
+            for own_scores, own_rows, rejected in zip(scores.tolist(), rows.tolist(), unlike, strict=True):
                 top = [(classes[row], score) for row, score in zip(own_rows, own_scores, strict=True)]
                 yield Prediction(None if rejected else top[0][0], top[0][1], top)
 
@@ -155,12 +166,12 @@ class Classifier:
         retire: list[str] | None = None,
     ) -> None:
         """Both maps go from a present name to what it becomes. An edit counts as a task; `save` it afterwards."""
-        adapter = Adapter(self.model)
+        adapter = self._adapter("edit")
         with adapter.measuring():
             edit_classes(adapter, rename or {}, merge or {}, retire or [])
 
     def inspect(self) -> dict[str, Any]:
-        adapter = Adapter(self.model)
+        adapter = self._adapter("inspect")
         config = adapter.config
         return {
             "base_model": config.base_model_name_or_path,
@@ -170,3 +181,17 @@ class Classifier:
             "slot_ranks": config.slot_ranks,
             "tasks": adapter.state.log,
         }
+
+
+def _load_method(folder: Path, base_model: str | None) -> Method:
+    config = read_method_config(folder)
+    kind, base = get_method(config["method"]), str(base_model or config["base_model"])
+    require(base, f"{folder} does not name its base model; give base_model")
+    method = kind(load_backbone(base), **config["method_args"])
+    require(
+        method.base_fingerprint == config["base_fingerprint"],
+        f"wrong base model: {folder} was trained on {config['base_model']} with fingerprint "
+        f"{config['base_fingerprint']}, but {base} has {method.base_fingerprint}; load the base it was trained on",
+    )
+    MethodLearner(method).load(folder)
+    return method

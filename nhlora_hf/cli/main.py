@@ -10,14 +10,14 @@ import datasets
 import torch.distributed as dist
 import transformers
 
-from nhlora_hf.cli import own_images, train
-from nhlora_hf.cli.output import printable
+from nhlora_hf.cli import grid, own_images, report, train
 from nhlora_hf.errors import NHLoraError, TrainingInterruptedError
+from nhlora_hf.text import printable
 
 KEYS = "Any config key follows as --key value, and a method's own as --method_args.key value."
 ADAPTER = "a folder, user/repo or user/repo@task-003"
 DATA = "a folder with one subfolder a class, a folder of Parquet files, or a Hub id"
-TAKES_KEYS = ("demo", "train", "learn")
+TAKES_KEYS = ("demo", "train", "grid", "learn")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -39,7 +39,17 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--skip_unreadable", action="store_true", help="name unreadable files and go on")
 
     command(train.demo, "learn Split Digits on a pretrained ViT")
-    command(train.train, "run a stream of tasks").add_argument("config", help="a YAML file")
+    command(train.train, "run a stream of tasks").add_argument("config", nargs="+", help="YAML files; later ones win")
+    sub = command(grid.grid, "run the cells of a grid that have not finished")
+    sub.add_argument("grid", type=Path, help="a YAML file")
+    sub.add_argument("--output_dir", help="each cell gets a folder in it (runs/GRID)")
+    sub.add_argument("--data", nargs=2, action="append", default=[], metavar=("ID", "FOLDER"), help="a local copy")
+    sub.add_argument("--index", type=int, help="run this cell alone, counting from 0")
+    sub.add_argument("--list", action="store_true", help="show the cells and their status, and run nothing")
+    sub = command(report.report, "compare runs, in tables and plots")
+    sub.add_argument("runs", nargs="+", type=Path, help="run folders, folders of runs, or results files")
+    sub.add_argument("--output_dir", type=Path, default=Path("report"), help="for the page and tables (report)")
+
     sub = command(own_images.learn, "learn one task from your images")
     sub.add_argument("data", help=DATA)
     sub.usage = "nhlora learn data --output_dir DIR [--adapter A | --base_model M] [--replace] [--key value]"

@@ -11,10 +11,8 @@ from rich.text import Text
 
 from nhlora_hf.distributed import rank
 from nhlora_hf.evaluation.metrics import METRICS
-
-
-def printable(value: object) -> str:
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(value))
+from nhlora_hf.text import printable
+from nhlora_hf.training.run_folder import SECOND_HEAD
 
 
 def say(line: object) -> None:
@@ -59,9 +57,11 @@ def show_run(results: dict[str, Any]) -> None:
     rows = [[task["task"], *map(percent, task["accuracies"])] for task in tasks]
     if len(tasks) <= 12:
         table("Accuracy by task, in percent", ["after task", *(str(task["task"]) for task in tasks)], rows)
-    table("Planner decisions", ["task", "what was done"], [[task["task"], what_was_done(task)] for task in tasks])
+    if any(task["slots"] for task in tasks):
+        table("Planner decisions", ["task", "what was done"], [[task["task"], what_was_done(task)] for task in tasks])
     for metric in METRICS:
-        say(f"{metric.key}: {percent(results[metric.key])}")
+        second = f" (calibrated head: {percent(results[SECOND_HEAD][metric.key])})" if SECOND_HEAD in results else ""
+        say(f"{metric.key}: {percent(results[metric.key])}{second}")
 
 
 def show_classes(title: str, report: dict[str, Any]) -> None:

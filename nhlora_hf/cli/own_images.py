@@ -29,7 +29,7 @@ class LearnKeys:
 
 
 def learn(options: argparse.Namespace, flags: list[str]) -> int:
-    settings = Settings.read(None, flags)
+    settings = Settings.read([], flags)
     settings.require_only(LearnKeys, ModelKeys, ColumnKeys, ContinualArguments)
     keys, model, training = LearnKeys(**settings.given(LearnKeys)), settings.given(ModelKeys), settings.training()
     require("output_dir" in training, "pass --output_dir, the folder for the new adapter")

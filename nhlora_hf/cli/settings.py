@@ -2,9 +2,10 @@
 
 import contextlib
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Self, get_type_hints
+from typing import Any, Literal, Self, get_type_hints
 
 import yaml
 from transformers.integrations import get_available_reporting_integrations
@@ -12,8 +13,9 @@ from transformers.integrations import get_available_reporting_integrations
 from nhlora_hf.classifier.base_model import DEFAULT_BASE
 from nhlora_hf.errors import NHLoraError, require, require_known, shortlist
 from nhlora_hf.fields import check_range, check_type, matches
+from nhlora_hf.methods.registry import get_method
 from nhlora_hf.training.arguments import ContinualArguments
-from nhlora_hf.tuner.config import NHLoraConfig, option_types
+from nhlora_hf.tuner.config import PRESETS, NHLoraConfig, option_types
 
 NESTED = "method_args"
 
@@ -26,8 +28,18 @@ class ModelKeys:
     method: str = "nhlora"
     method_args: dict[str, Any] = field(default_factory=dict)
 
+    def options(self) -> dict[str, Any]:
+        return {"layers_to_transform": self.layers_to_transform} | self.method_args
+
     def config(self) -> NHLoraConfig:
-        return NHLoraConfig.preset(self.method, **{"layers_to_transform": self.layers_to_transform} | self.method_args)
+        require(self.method in PRESETS, f"{self.method} runs only on a stream; use `nhlora train`")
+        return NHLoraConfig.preset(self.method, **self.options())
+
+
+@dataclass
+class ImageKeys:
+    preprocessing: Literal["whole", "pilot"] = "whole"
+    augmentation: Literal["crop_flip"] | None = None
 
 
 @dataclass
@@ -71,14 +83,30 @@ class Settings:
         self.values = values
 
     @classmethod
-    def read(cls, path: str | None, flags: list[str], defaults: dict[str, Any] | None = None) -> Self:
-        values = (defaults or {}) | (_read_yaml(Path(path)) if path else {})
-        for key, value in _pairs(flags):
+    def read(cls, paths: Iterable[str | Path], flags: list[str], defaults: dict[str, Any] | None = None) -> Self:
+        """Each file overrides those before it, and the flags override all."""
+        settings = cls(defaults or {})
+        for path in paths:
+            values = read_yaml(Path(path))
+            require(isinstance(values, dict), f"{path} must hold `key: value` lines")
+            settings = settings.updated(values)
+        return settings.updated(dict(_pairs(flags)))
+
+    def updated(self, changes: dict[str, Any]) -> Self:
+        values = dict(self.values)
+        for key, value in changes.items():
             if key.startswith(f"{NESTED}."):
-                nested = _typed(NESTED, values.get(NESTED) or {}, dict[str, Any])
-                key, value = NESTED, nested | {key.partition(".")[2]: value}
+                key, value = NESTED, {key.partition(".")[2]: value}
+            if key == NESTED:
+                value = _typed(key, value or {}, dict[str, Any]) if not isinstance(value, dict) else value
+                value = values.get(NESTED, {}) | value
             values[key] = value
-        return cls(values)
+        return type(self)(values)
+
+    def _method(self) -> Any:
+        """None for NH-LoRA."""
+        name = _typed("method", self.values.get("method", ModelKeys.method), str)
+        return None if name in PRESETS else get_method(name)
 
     def require_only(self, *groups: type) -> None:
         require_known(self.values, [key for group in groups for key in _types(group)], "config key")
@@ -87,14 +115,16 @@ class Settings:
         types = _types(group)
         given = {key: _typed(key, value, types[key]) for key, value in self.values.items() if key in types}
         if NESTED in given:
-            require_known(given[NESTED], option_types(), "method_args key")
-            given[NESTED] = {key: _typed(key, value, option_types()[key]) for key, value in given[NESTED].items()}
+            options = _types(method.Options) if (method := self._method()) else option_types()
+            require_known(given[NESTED], options, "method_args key")
+            given[NESTED] = {key: _typed(key, value, options[key]) for key, value in self.values[NESTED].items()}
         return given
 
     def training(self) -> dict[str, Any]:
         """Keyword arguments for `ContinualArguments`, known to be accepted."""
         # Quiet logging would turn the bar off.
-        given: dict[str, Any] = {"disable_tqdm": False} | self.given(ContinualArguments)
+        given: dict[str, Any] = {"disable_tqdm": False} | getattr(self._method(), "training_defaults", {})
+        given |= self.given(ContinualArguments)
         try:
             trackers = ContinualArguments(**given).report_to
         except (ValueError, TypeError) as error:
@@ -109,19 +139,22 @@ def _types(group: type) -> dict[str, Any]:
     return {item.name: hints[item.name] for item in fields(group) if item.init}
 
 
-def _read_yaml(path: Path) -> dict[str, Any]:
+class _Loader(yaml.BaseLoader):
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        keys = [key.value for key, _ in node.value]
+        for key in keys:
+            require(keys.count(key) == 1, f"sets {key} twice; keep one")
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: Path) -> Any:
     require(path.is_file(), f"no config file at {path}")
     try:
-        content = path.read_bytes()
-        values = yaml.load(content, yaml.BaseLoader) or {}
-        require(isinstance(values, dict), f"{path} must hold `key: value` lines")
-        document = yaml.compose(content, yaml.BaseLoader)
-        keys = [key.value for key, _ in document.value] if document else []
+        return yaml.load(path.read_bytes(), _Loader) or {}
     except yaml.YAMLError as error:
         raise NHLoraError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
-    for key in values:
-        require(keys.count(key) == 1, f"{path} sets {key} twice; keep one")
-    return values
+    except NHLoraError as error:
+        raise NHLoraError(f"{path} {error}") from error
 
 
 def _pairs(flags: list[str]) -> list[tuple[str, Any]]:

@@ -8,18 +8,23 @@ from typing import Any
 
 import datasets
 import numpy as np
+from peft import get_peft_model
 from PIL import Image
 from sklearn.datasets import load_digits
 
-from nhlora_hf.classifier.classifier import Classifier
+from nhlora_hf.classifier.base_model import load_backbone, whole_image_processor
 from nhlora_hf.cli.output import say, show_run
-from nhlora_hf.cli.settings import ColumnKeys, ModelKeys, Settings, StreamKeys
+from nhlora_hf.cli.settings import ColumnKeys, ImageKeys, ModelKeys, Settings, StreamKeys
+from nhlora_hf.data.pilot import CropAndFlip, centre_crop_processor
 from nhlora_hf.data.sources import load_splits
 from nhlora_hf.data.streams import Data, Task, by_task_column, class_incremental
 from nhlora_hf.locations import public_name
+from nhlora_hf.methods.registry import get_method
 from nhlora_hf.training.arguments import ContinualArguments
 from nhlora_hf.training.trainer import ContinualTrainer
+from nhlora_hf.tuner.config import PRESETS
 
+GROUPS: tuple[Any, ...] = (ModelKeys, ImageKeys, ColumnKeys, StreamKeys)
 DEMO = {
     "dataset": "digits",
     "num_tasks": 5,
@@ -32,15 +37,16 @@ DEMO = {
 
 
 def train(options: argparse.Namespace, flags: list[str]) -> int:
-    _run(Settings.read(options.config, flags, {"output_dir": f"runs/{Path(options.config).stem}"}))
+    name = "-".join(Path(path).stem for path in options.config)
+    show_run(run_stream(Settings.read(options.config, flags, {"output_dir": f"runs/{name}"})))
     return 0
 
 
 def demo(options: argparse.Namespace, flags: list[str]) -> int:
     say("Split Digits: ten handwritten digits, learnt two at a time without keeping an image")
     with tempfile.TemporaryDirectory() as scratch:
-        settings = Settings.read(None, flags, DEMO | {"output_dir": scratch})
-        _run(settings, _digits() if settings.values["dataset"] == DEMO["dataset"] else None)
+        settings = Settings.read([], flags, DEMO | {"output_dir": scratch})
+        show_run(run_stream(settings, _digits() if settings.values["dataset"] == DEMO["dataset"] else None))
     return 0
 
 
@@ -50,16 +56,38 @@ def _digits() -> datasets.Dataset:
     return datasets.Dataset.from_dict({"image": images, "label": digits.target})
 
 
-def _run(settings: Settings, data: Data | None = None) -> None:
-    settings.require_only(ModelKeys, ColumnKeys, StreamKeys, ContinualArguments)
-    model, columns = ModelKeys(**settings.given(ModelKeys)), ColumnKeys(**settings.given(ColumnKeys))
-    keys = StreamKeys(**settings.given(StreamKeys))
-    config, args = model.config(), ContinualArguments(**settings.training())
+def check(settings: Settings) -> None:
+    """All that can be refused without loading anything."""
+    settings.require_only(*GROUPS, ContinualArguments)
+    model, *_ = (group(**settings.given(group)) for group in GROUPS)
+    if model.method in PRESETS:
+        model.config()
+    else:
+        get_method(model.method).Options(**model.options())
+    settings.given(ContinualArguments)
+
+
+def run_stream(settings: Settings, data: Data | None = None) -> dict[str, Any]:
+    check(settings)
+    args = ContinualArguments(**settings.training())
+    model, images, columns, keys = (group(**settings.given(group)) for group in GROUPS)
     stream = _stream(load_splits(keys.dataset, columns.skip_unreadable) if data is None else data, columns, keys)
-    classifier = Classifier.create(model.base_model, image_size=model.image_size, config=config)
-    recorded = dataclasses.asdict(keys) | {"dataset": public_name(keys.dataset), "method": model.method}
-    trainer = ContinualTrainer(classifier.model, args, processing_class=classifier.processor, run_config=recorded)
-    show_run(trainer.train_stream(stream))
+    backbone = load_backbone(model.base_model, announce_head=True)
+    processor = whole_image_processor(backbone, model.image_size)
+    size = processor.size["height"]
+    if images.preprocessing == "pilot":
+        processor = centre_crop_processor(size)
+    if model.method in PRESETS:
+        learner = get_peft_model(backbone, model.config())
+    else:
+        learner = get_method(model.method)(backbone, **model.options())
+    return ContinualTrainer(
+        learner.eval(),
+        args,
+        processing_class=processor,
+        train_transform=images.augmentation and CropAndFlip(processor, size),
+        run_config=dataclasses.asdict(keys) | {"dataset": public_name(keys.dataset), "method": model.method},
+    ).train_stream(stream)
 
 
 def _stream(data: Data, columns: ColumnKeys, keys: StreamKeys) -> list[Task]:

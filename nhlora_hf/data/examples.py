@@ -68,6 +68,18 @@ class _Sources(Sequence[Any]):
         return image.get("bytes") or image.get("path") or b""
 
 
+class _Joined(Sequence[Any]):
+    def __init__(self, parts: Sequence["Examples"]) -> None:
+        self.places = [(part.sources, row) for part in parts for row in part.rows]
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, position: Any) -> Any:
+        sources, row = self.places[position]
+        return sources[row]
+
+
 @dataclass(frozen=True)
 class Examples:
     sources: Sequence[Any]
@@ -94,6 +106,12 @@ class Examples:
         labelled = labelled or [name for name, feature in features.items() if _holds_names(feature)]
         labels, order = column_values(dataset, label_column or _only(labelled, dataset, "label_column"))
         return cls(_Sources(dataset, image_column), list(range(len(labels))), labels, order)
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        labels = [label for part in parts for label in part.labels]
+        order = list(dict.fromkeys(name for part in parts for name in part.classes))
+        return cls(_Joined(parts), list(range(len(labels))), labels, order)
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from PIL import Image
@@ -11,8 +11,6 @@ from torch import Tensor
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.distributed import rank, sum_over_processes, world_size
 from nhlora_hf.errors import require
-from nhlora_hf.tuner.adapter import Adapter
-from nhlora_hf.tuner.head import pool_prefix
 
 GIGABYTE = 2**30
 
@@ -25,6 +23,17 @@ def preprocess(processor: Any, image: Image.Image) -> Tensor:
 def require_one_size(processor: Any) -> None:
     shapes = {preprocess(processor, Image.new("RGB", size)).shape for size in [(8, 12), (12, 8), (8, 8)]}
     require(len(shapes) == 1, "the image processor must give every image one size; set its height and width")
+
+
+class FrozenPart(Protocol):
+    """The part of a model that no learning changes."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def prefix(self, pixel_values: Tensor) -> Tensor: ...
+
+    def layout(self, prefix: Tensor, height: int) -> Tensor: ...
 
 
 @dataclass
@@ -40,15 +49,15 @@ class Batch:
 
 
 class Feed:
-    def __init__(self, adapter: Adapter, examples: Examples, processor: Any, batch_size: int, budget: float) -> None:
-        """`budget` is in gigabytes. The adapter must be in evaluation mode."""
-        self.adapter, self.examples, self.processor, self.batch_size = adapter, examples, processor, batch_size
+    def __init__(self, frozen: FrozenPart, examples: Examples, processor: Any, batch_size: int, budget: float) -> None:
+        """`budget` is in gigabytes. The model must be in evaluation mode."""
+        self.frozen, self.examples, self.processor, self.batch_size = frozen, examples, processor, batch_size
         self.classes = examples.classes
         position = {name: label for label, name in enumerate(self.classes)}
         self.labels = torch.tensor([position[name] for name in examples.labels])
         pixels = self.pixels([0])
-        self._patch_rows = pixels.shape[2] // adapter.backbone.patch_size
-        first = adapter.prefix(pixels)[0]
+        self._height = pixels.shape[2]
+        first = frozen.prefix(pixels)[0]
         self.cache = self._fill(first) if first.nbytes * len(self) <= budget * GIGABYTE else None
 
     def __len__(self) -> int:
@@ -63,17 +72,17 @@ class Feed:
 
     def prefix(self, indices: Tensor) -> Tensor:
         if self.cache is None:
-            return self.adapter.prefix(self.pixels(indices.tolist()))
-        return self.cache[indices].to(self.adapter.device)
+            return self.frozen.prefix(self.pixels(indices.tolist()))
+        return self.cache[indices].to(self.frozen.device)
 
     def batches(self, indices: Tensor | None = None) -> Iterator[Batch]:
         """This process's share of `indices`, or of all examples."""
         indices = torch.arange(len(self)) if indices is None else indices
-        device, grid = self.adapter.device, self.adapter.config.head_grid
+        device = self.frozen.device
         for positions in torch.arange(len(indices)).split(self.batch_size)[rank() :: world_size()]:
             prefix = self.prefix(indices[positions])
             labels = self.labels[indices[positions]].to(device)
-            yield Batch(positions.to(device), labels, prefix, pool_prefix(prefix, self._patch_rows, grid))
+            yield Batch(positions.to(device), labels, prefix, self.frozen.layout(prefix, self._height))
 
     def balanced_sample(self, size: int) -> Tensor:
         """Up to `size` indices, drawn from the classes in turn; the same in every process."""
@@ -89,7 +98,7 @@ class Feed:
             tokens = first.new_zeros(len(indices), *first.shape)
             own = slice(rank() * self.batch_size, (rank() + 1) * self.batch_size)
             if len(indices[own]):
-                tokens[own] = self.adapter.prefix(self.pixels(indices[own].tolist()))
+                tokens[own] = self.frozen.prefix(self.pixels(indices[own].tolist()))
             sum_over_processes(tokens)
             cache[indices] = tokens.cpu()
         return cache

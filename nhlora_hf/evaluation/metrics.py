@@ -24,6 +24,15 @@ def _pooled(row: list[float], sizes: Sequence[int]) -> float:
     return fmean(*zip(*tested, strict=True)) if tested else math.nan
 
 
+def _with_nan(accuracies: Matrix) -> list[list[float]]:
+    return [[math.nan if score is None else score for score in row] for row in accuracies]
+
+
+def pooled_accuracies(accuracies: Matrix, test_images: Sequence[int]) -> list[float]:
+    """After each task; NaN where a cell is missing."""
+    return [_pooled(row, test_images) for row in _with_nan(accuracies)]
+
+
 class _MatrixMetric(evaluate.Metric):
     key: ClassVar[str]
 
@@ -36,7 +45,7 @@ class _MatrixMetric(evaluate.Metric):
 
     @classmethod
     def of(cls, accuracies: Matrix, test_images: Sequence[int]) -> dict[str, float | None]:
-        rows = [[math.nan if score is None else score for score in row] for row in accuracies]
+        rows = _with_nan(accuracies)
         value = cls.value(rows, test_images) if rows else math.nan
         return {cls.key: None if math.isnan(value) else value}
 

@@ -9,7 +9,8 @@ from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.feed import Feed, preprocess
 from nhlora_hf.distributed import sum_over_processes
 from nhlora_hf.evaluation.efficiency import inference_time_ratio
-from nhlora_hf.tuner.adapter import Adapter
+from nhlora_hf.evaluation.scored import Scored
+from nhlora_hf.tuner.adapter import measuring
 
 TIMED_IMAGES = 4
 
@@ -27,8 +28,8 @@ class LabelledPixels(Dataset[dict[str, Any]]):
 
 
 class TaskTests:
-    def __init__(self, adapter: Adapter, processor: Any, batch_size: int, budget: float) -> None:
-        self.adapter, self.processor, self.batch_size, self.budget = adapter, processor, batch_size, budget
+    def __init__(self, scored: Scored, processor: Any, batch_size: int, budget: float) -> None:
+        self.scored, self.processor, self.batch_size, self.budget = scored, processor, batch_size, budget
         self._examples: dict[int, Examples] = {}
         self._feeds: dict[int, Feed] = {}
 
@@ -39,31 +40,38 @@ class TaskTests:
             self._examples[position] = examples
 
     def datasets(self) -> list[LabelledPixels]:
-        rows = {name: row for row, name in enumerate(self.adapter.config.classes)}
+        rows = self._rows()
         return [LabelledPixels(examples, self.processor, rows) for examples in self._examples.values()]
 
-    def accuracies(self, tasks: int) -> list[float | None]:
-        """Over all classes seen, with no task id; None where a test set is absent or its files are gone."""
+    def accuracies(self, tasks: int) -> list[list[float | None]]:
+        """For each head, over all classes seen and with no task id; None where a test set is absent or gone."""
         self._examples = {position: examples for position, examples in self._examples.items() if examples.exist()}
-        with self.adapter.measuring():
-            return [self._accuracy(position) if position in self._examples else None for position in range(tasks)]
+        absent: list[Any] = [None] * self.scored.heads
+        with measuring(self.scored.model):
+            scores = [self._accuracy(position) if position in self._examples else absent for position in range(tasks)]
+        return [list(head) for head in zip(*scores, strict=True)]
 
-    def _accuracy(self, position: int) -> float:
-        adapter = self.adapter
+    def _accuracy(self, position: int) -> list[float]:
+        scored = self.scored
         if position not in self._feeds:
             left = self.budget - sum(feed.gigabytes for feed in self._feeds.values())
-            self._feeds[position] = Feed(adapter, self._examples[position], self.processor, self.batch_size, left)
-        feed = self._feeds[position]
-        rows, correct = adapter.rows(feed.classes), torch.zeros((), dtype=torch.long, device=adapter.device)
+            self._feeds[position] = Feed(scored.frozen, self._examples[position], self.processor, self.batch_size, left)
+        feed, row, device = self._feeds[position], self._rows(), scored.frozen.device
+        rows = torch.tensor([row[name] for name in feed.classes], device=device)
+        correct = torch.zeros(scored.heads, dtype=torch.long, device=device)
         for batch in feed.batches():
-            logits = adapter.head(batch.features(adapter.encode(batch.prefix).token))
-            correct += (logits.argmax(dim=1) == rows[batch.labels]).sum()
+            correct += (scored.logits(batch).argmax(dim=2) == rows[batch.labels]).sum(dim=1)
         sum_over_processes(correct)
-        return int(correct) / len(feed)
+        return [count / len(feed) for count in correct.tolist()]
+
+    def _rows(self) -> dict[str, int]:
+        return {name: row for row, name in enumerate(self.scored.classes)}
 
     def inference_time_ratio(self, position: int) -> float | None:
         if (examples := self._examples.get(position)) is None:
             return None
         images = map(examples.image, range(min(TIMED_IMAGES, len(examples))))
         pixels = torch.stack([preprocess(self.processor, image) for image in images])
-        return inference_time_ratio(self.adapter, pixels.to(self.adapter.device))
+        scored = self.scored
+        with measuring(scored.model):
+            return inference_time_ratio(scored.model, scored.bare_backbone, pixels.to(scored.frozen.device))

@@ -8,15 +8,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from nhlora_hf.evaluation.metrics import METRICS
 from nhlora_hf.locations import public_name
+from nhlora_hf.text import as_text
 from nhlora_hf.tuner.config import NHLoraConfig
 
 # `push` puts the repository and tag in its place.
 LOCATION = '"path/to/this/folder"'
-
-
-def as_text(value: object) -> str:
-    """Character references: no Markdown, HTML, table cell or link can begin in them."""
-    return re.sub(r"[^\w ,]|_", lambda match: f"&#{ord(match[0])};", str(value))
 
 
 def model_card(config: NHLoraConfig, log: list[dict[str, Any]], results: dict[str, Any] | None) -> str:

@@ -12,6 +12,7 @@ from peft import PeftModel
 from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from nhlora_hf.errors import NHLoraError, first_line, require
 from nhlora_hf.hub.card import model_card
@@ -20,6 +21,7 @@ from nhlora_hf.tuner.config import NHLoraConfig
 from nhlora_hf.tuner.state import STATE_NAME
 
 PROCESSOR_NAME = "preprocessor_config.json"
+METHOD_CONFIG_NAME = "method_config.json"  # marks the folder of another method
 CARD_NAME = "README.md"
 INFERENCE_FILES = (CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME, PROCESSOR_NAME)
 FILES = (*INFERENCE_FILES, STATE_NAME, CARD_NAME)
@@ -103,9 +105,12 @@ def read_config(folder: Path) -> NHLoraConfig:
     return NHLoraConfig.from_fields(fields, folder)
 
 
-def read_snapshot(folder: Path) -> Snapshot:
-    config, path = read_config(folder), folder / SAFETENSORS_WEIGHTS_NAME
+def read_tensors(path: Path) -> dict[str, Tensor]:
     try:
-        return Snapshot(config, load_file(path))
+        return load_file(path)
     except (SafetensorError, FileNotFoundError) as error:
         raise NHLoraError(f"{path} is missing or damaged ({first_line(error)}); copy or download it again") from error
+
+
+def read_snapshot(folder: Path) -> Snapshot:
+    return Snapshot(read_config(folder), read_tensors(folder / SAFETENSORS_WEIGHTS_NAME))

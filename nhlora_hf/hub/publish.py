@@ -7,7 +7,7 @@ from peft.utils import CONFIG_NAME
 
 from nhlora_hf.errors import NHLoraError, first_line, require
 from nhlora_hf.hub.card import LOCATION
-from nhlora_hf.hub.folder import CARD_NAME, FILES, read_config, read_json, task_folders, task_name
+from nhlora_hf.hub.folder import CARD_NAME, FILES, METHOD_CONFIG_NAME, read_config, read_json, task_folders, task_name
 
 BACKFILL_BRANCH = "earlier-tasks"
 
@@ -18,6 +18,7 @@ def push(source: str | Path, repo: str, *, private: bool = True, token: str | No
     folders = [source] if (source / CONFIG_NAME).exists() else task_folders(source)
     require(folders, f"no adapter or run at {source}")
     for folder in folders:
+        require(not (folder / METHOD_CONFIG_NAME).exists(), f"{folder} is not NH-LoRA's, so it cannot be published")
         missing = [name for name in FILES if not (folder / name).is_file()]
         require(not missing, f"{folder} lacks {', '.join(missing)}, so it is not a whole adapter")
     try:

@@ -1,12 +1,13 @@
 """Events at the two ends of a task."""
 
+from collections.abc import Callable
 from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from nhlora_hf.data.streams import Task
 from nhlora_hf.training.arguments import ContinualArguments
-from nhlora_hf.training.lesson import Lesson, begin_task, end_task
+from nhlora_hf.training.lesson import begin_task, end_task
 
 
 class ContinualCallback(TrainerCallback):
@@ -37,10 +38,12 @@ class ContinualCallback(TrainerCallback):
         """After consolidation and calibration, before the task is evaluated and saved."""
 
 
-class NHLoraCallback(ContinualCallback):
-    """Fires sensing and planning, then consolidation. The trainer adds it, ahead of all others."""
+class LessonCallback(ContinualCallback):
+    """A method's own boundary steps. The trainer adds it, ahead of all others."""
 
-    lesson: Lesson
+    lesson: Any
+    begin: Callable[..., Any]
+    end: Callable[[Any], None]
 
     def on_task_begin(
         self,
@@ -52,7 +55,7 @@ class NHLoraCallback(ContinualCallback):
         task: Task,
         **kwargs: Any,
     ) -> None:
-        self.lesson = begin_task(
+        self.lesson = self.begin(
             model,
             task,
             kwargs["processing_class"],
@@ -73,4 +76,10 @@ class NHLoraCallback(ContinualCallback):
         task: Task,
         **kwargs: Any,
     ) -> None:
-        end_task(self.lesson)
+        self.end(self.lesson)
+
+
+class NHLoraCallback(LessonCallback):
+    """Fires sensing and planning, then consolidation."""
+
+    begin, end = staticmethod(begin_task), staticmethod(end_task)

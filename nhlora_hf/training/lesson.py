@@ -6,49 +6,21 @@ from typing import Any
 
 import torch
 from peft import PeftModel
-from PIL import Image
 from torch import Tensor
-from torch.utils.data import Dataset
 
-from nhlora_hf.data.examples import Examples
-from nhlora_hf.data.feed import Feed, preprocess, require_one_size
+from nhlora_hf.data.feed import Feed, require_one_size
 from nhlora_hf.data.streams import Task
-from nhlora_hf.distributed import sum_over_processes
 from nhlora_hf.errors import NHLoraError, require
 from nhlora_hf.plasticity.boundary import Boundary
-from nhlora_hf.training.objective import TERMS, Objective
+from nhlora_hf.training.base_lesson import BaseLesson, TrainingItems, Transform, task_seed
+from nhlora_hf.training.objective import Objective
 from nhlora_hf.tuner.adapter import Adapter
 
-Transform = Callable[[Image.Image], Image.Image]
 # Learning rates relative to the slots', by a part of the parameter's name.
 RATES = {"slot_": 1.0, "shared_": 0.2, "gates.": 10.0, "planner.": 0.1, "router.": 0.5, "objective.rows": 0.5}
 
 
-def task_seed(seed: int, task_index: int) -> int:
-    return (seed * 1009 + task_index) % 2**32
-
-
-class TrainingItems(Dataset[dict[str, Any]]):
-    """Holds no model, so that loader workers can take a copy."""
-
-    def __init__(self, feed: Feed, transform: Transform | None) -> None:
-        self.source: Tensor | Examples | None = feed.examples if feed.cache is None else feed.cache
-        self.labels, self.processor, self.transform = feed.labels.tolist(), feed.processor, transform
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        item = {"indices": index, "labels": self.labels[index]}
-        if self.source is None:
-            raise NHLoraError("this task has ended, and its images are gone")
-        if isinstance(self.source, Tensor):
-            return item | {"prefix": self.source[index]}
-        image = self.source.image(index)
-        return item | {"pixel_values": preprocess(self.processor, self.transform(image) if self.transform else image)}
-
-
-class Lesson:
+class Lesson(BaseLesson):
     """One open task. Train on `dataset` with `loss` if `trains`, then pass it to `end_task` or `abandon` it."""
 
     def __init__(
@@ -56,6 +28,7 @@ class Lesson:
     ) -> None:
         require(isinstance(model, PeftModel), "learning needs a PeftModel, from get_peft_model or from_pretrained")
         require(not hasattr(model, "objective"), "a task is still open on this model; call end_task first")
+        super().__init__()
         self._model, self._adapter = model, Adapter(model)
         self._before = self._adapter.snapshot()
         self._objective: Objective | None = None
@@ -67,7 +40,6 @@ class Lesson:
             raise
         self.trains = self._boundary.trains
         self.dataset = TrainingItems(self._boundary.feed, transform)
-        self._sums = torch.zeros(len(TERMS) + 1, device=self._adapter.device)
         if not self._boundary.adaptation:
             for bank in self._adapter.banks:
                 bank.let_learn(core=False)
@@ -107,17 +79,8 @@ class Lesson:
         cached = "prefix" in batch
         prefix = batch["prefix"].to(indices.device) if cached else self._adapter.prefix(batch["pixel_values"])
         terms = objective.terms(model, prefix, batch["labels"].to(indices.device), indices)
-        self._sums += torch.stack([*terms.values(), self._sums.new_ones(())]).detach()
+        self._tally(terms)
         return torch.stack([objective.weights[name] * term for name, term in terms.items()]).sum()
-
-    def mean_losses(self, reset: bool = True) -> dict[str, float]:
-        """Each term's unweighted mean since the last reset. Raises if one is not finite. Call it in every process."""
-        sums = self._sums.clone()
-        sum_over_processes(sums)
-        require(sums.isfinite().all(), "the loss is not finite, so the task was not saved; lower learning_rate")
-        if reset:
-            self._sums.zero_()
-        return {f"loss_{name}": float(s / sums[-1]) for name, s in zip(TERMS, sums[:-1], strict=True) if sums[-1]}
 
     def abandon(self) -> None:
         """Return the adapter to what it was before the task."""

@@ -4,16 +4,16 @@ from typing import Any
 
 from transformers import ProgressCallback
 
-from nhlora_hf.tuner.adapter import Adapter
+from nhlora_hf.training.learner import learner_of
 
 
 class TaskProgress(ProgressCallback):
-    """Shows the loss in the bar. All seven terms go to `report_to`, or to the terminal with `disable_tqdm`."""
+    """Shows the loss in the bar. Its terms go to `report_to`, or to the terminal with `disable_tqdm`."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         super().on_train_begin(args, state, control, **kwargs)
         if self.training_bar is not None:
-            self.training_bar.set_description(f"task {Adapter(kwargs['model']).config.task_index + 1}")
+            self.training_bar.set_description(f"task {learner_of(kwargs['model']).task_index + 1}")
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **kwargs: Any) -> None:
         loss = logs.get("loss", logs.get("train_loss"))

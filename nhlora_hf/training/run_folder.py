@@ -17,6 +17,7 @@ from nhlora_hf.hub.folder import task_name, write_whole
 
 RESULTS_NAME = "results.json"
 RESULTS_VERSION = 1
+SECOND_HEAD = "calibrated_head"  # the scores of a method that ran with both heads
 LOCK_NAME = ".lock"
 LIBRARIES = ("nhlora-hf", "torch", "transformers", "peft", "accelerate", "datasets")
 
@@ -76,6 +77,13 @@ class RunFolder:
         self.config, self.start = config, stored["start_fingerprint"]
         self.tasks, self.pending = stored["tasks"], stored["pending"]
 
+    def status(self) -> str:
+        """As the record on disk has it."""
+        try:
+            return str(json.loads(self._read() or '{"status": "not started"}')["status"])
+        except (ValueError, KeyError, TypeError):
+            return "damaged"
+
     def _read(self) -> str | None:
         path = self.path / RESULTS_NAME
         return path.read_text(encoding="utf-8") if path.exists() else None
@@ -99,12 +107,16 @@ class RunFolder:
         return stored
 
     def results(self, status: str) -> dict[str, Any]:
-        matrix = [task["accuracies"] for task in self.tasks]
+        def scores(rows: list[dict[str, Any]]) -> dict[str, Any]:
+            matrix = [row["accuracies"] for row in rows]
+            return summarise(matrix, [task["test_images"] for task in self.tasks]) | {"accuracy_matrix": matrix}
+
+        second = [task[SECOND_HEAD] for task in self.tasks if SECOND_HEAD in task]
         return {
             "version": RESULTS_VERSION,
             "status": status,
-            **summarise(matrix, [task["test_images"] for task in self.tasks]),
-            "accuracy_matrix": matrix,
+            **scores(self.tasks),
+            **({SECOND_HEAD: scores(second)} if second else {}),
             "tasks": self.tasks,
             "config": self.config,
             "start_fingerprint": self.start,

@@ -12,7 +12,7 @@ from transformers import Trainer, set_seed
 
 from nhlora_hf.distributed import on_main_process
 from nhlora_hf.errors import NHLoraError, require
-from nhlora_hf.training.lesson import Lesson
+from nhlora_hf.training.base_lesson import BaseLesson
 
 TRAINABLE_NAME = "trainable.safetensors"
 WHOLE_MARK = "whole"
@@ -21,7 +21,7 @@ WHOLE_MARK = "whole"
 class StepTrainer(Trainer):
     """A checkpoint holds only what trains. Resuming plans the task again, which gives the same structure."""
 
-    _lesson: Lesson | None = None
+    _lesson: BaseLesson | None = None
     _checkpoints = Path()
     model_wrapped: Any
     optimizer: Any
@@ -31,7 +31,7 @@ class StepTrainer(Trainer):
     def train(self, *args: Any, **kwargs: Any) -> Any:
         raise NHLoraError("no task has begun: call train_task(task) or train_stream(stream), not train()")
 
-    def _train_steps(self, lesson: Lesson, checkpoints: Path, seed: int) -> None:
+    def _train_steps(self, lesson: BaseLesson, checkpoints: Path, seed: int) -> None:
         self._lesson, self._checkpoints, self.train_dataset = lesson, checkpoints, lesson.dataset
         try:
             set_seed(seed)
@@ -56,6 +56,12 @@ class StepTrainer(Trainer):
         kind, options = self.optimizer_cls_and_kwargs or self.get_optimizer_cls_and_kwargs(self.args, self.model)
         self.optimizer = self._lesson.optimizer(self.args.learning_rate, self.args.weight_decay, kind, **options)
         return self.optimizer
+
+    def training_step(self, model: Any, inputs: dict[str, Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        assert self._lesson is not None
+        model.train()
+        self._lesson.before_step(inputs)
+        return super().training_step(model, inputs, *args, **kwargs)
 
     def compute_loss(self, model: Any, inputs: dict[str, Tensor], return_outputs: bool = False, **kwargs: Any) -> Any:
         if self._lesson is None or "indices" not in inputs:

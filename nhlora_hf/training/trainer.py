@@ -12,19 +12,17 @@ from transformers import ProgressCallback, TrainerCallback, TrainingArguments
 from nhlora_hf.data.streams import Task
 from nhlora_hf.distributed import on_main_process
 from nhlora_hf.errors import NHLoraError, TrainingInterruptedError, require, shortlist
-from nhlora_hf.evaluation.efficiency import efficiency, stored_parameters
+from nhlora_hf.evaluation.efficiency import slot_changes
 from nhlora_hf.evaluation.task_tests import TaskTests
-from nhlora_hf.hub.folder import read_snapshot, save_adapter
 from nhlora_hf.hub.publish import push
-from nhlora_hf.locations import public_name
 from nhlora_hf.training.arguments import ContinualArguments
-from nhlora_hf.training.callback import ContinualCallback, NHLoraCallback
+from nhlora_hf.training.base_lesson import Transform, task_seed
+from nhlora_hf.training.callback import ContinualCallback
 from nhlora_hf.training.interruption import Interruption
-from nhlora_hf.training.lesson import Transform, task_seed
+from nhlora_hf.training.learner import learner_of
 from nhlora_hf.training.progress import TaskProgress
-from nhlora_hf.training.run_folder import RunFolder
+from nhlora_hf.training.run_folder import SECOND_HEAD, RunFolder
 from nhlora_hf.training.step_trainer import StepTrainer
-from nhlora_hf.tuner.adapter import Adapter
 
 logger = logging.getLogger(__name__)
 
@@ -42,12 +40,13 @@ class ContinualTrainer(StepTrainer):
         **kwargs: Any,
     ) -> None:
         """`train_transform` augments each training image. `run_config` is recorded, and compared on resume."""
-        self._adapter = Adapter(model)
+        self._learner = learner_of(model)
+        self._learner.check(args)
         require(processing_class is not None, "pass the backbone's image processor as processing_class")
-        given = callbacks or []
-        self._method = next((item for item in given if isinstance(item, NHLoraCallback)), NHLoraCallback())
+        given, own = callbacks or [], self._learner.callback
+        self._method = next((item for item in given if isinstance(item, own)), own())
         self._interruption = Interruption()
-        others = [item for item in given if item is not self._method and item is not NHLoraCallback]
+        others = [item for item in given if item is not self._method and item is not own]
         super().__init__(
             model,
             ContinualArguments.adopt(args),
@@ -61,13 +60,13 @@ class ContinualTrainer(StepTrainer):
         self.train_transform, self._run_config = train_transform, run_config or {}
         self._run = RunFolder(self.args.output_dir)
         budget = self.args.prefix_cache_gb
-        self._tests = TaskTests(self._adapter, processing_class, self.args.per_device_eval_batch_size, budget)
+        self._tests = TaskTests(self._learner, processing_class, self.args.per_device_eval_batch_size, budget)
         self._given_eval_dataset = self.eval_dataset
         self._position = 0  # in the run's tasks; below their number while a resumed run passes over them
 
     def train_stream(self, stream: Iterable[Task]) -> dict[str, Any]:
         """Learn each task in turn. Returns what `results.json` holds."""
-        return self._train_tasks(stream, may_skip_ahead=False)
+        return self._train_tasks(self._learner.arrange(stream), may_skip_ahead=False)
 
     def train_task(self, task: Task) -> dict[str, Any]:
         """Learn one more task. Returns what `results.json` holds."""
@@ -82,7 +81,7 @@ class ContinualTrainer(StepTrainer):
                 if not self._already_learnt(task, may_skip_ahead):
                     self._learn(task)
             if run.tasks and all(score is None for score in run.tasks[-1]["accuracies"]):
-                run.tasks[-1]["accuracies"] = self._tests.accuracies(len(run.tasks))
+                self._score(run.tasks[-1], len(run.tasks), due=True)
             if self._position < len(run.tasks) or run.pending:
                 return run.results("running")
             run.clear_checkpoints()
@@ -91,19 +90,12 @@ class ContinualTrainer(StepTrainer):
             return run.results("finished")
 
     def _open_run(self) -> None:
-        config, base = self._adapter.config, self._adapter.model.config
-        resolved = self._run_config | self.args.result_settings()
-        resolved |= {
-            "base_model": public_name(config.base_model_name_or_path or ""),
-            "base_revision": getattr(base, "_commit_hash", None),
-            "base_fingerprint": config.base_fingerprint,
-            "preprocessing": self.processing_class.to_dict() | {"augmented": self.train_transform is not None},
-            "method_args": config.options(),
-        }
-        run = self._run
-        run.open(resolved, config.fingerprint, self.args.resume)
+        run, learner = self._run, self._learner
+        preprocessing = self.processing_class.to_dict() | {"augmented": self.train_transform is not None}
+        resolved = self._run_config | self.args.result_settings() | learner.settings()
+        run.open(resolved | {"preprocessing": preprocessing}, learner.fingerprint, self.args.resume)
         if run.tasks:
-            self._adapter.restore(read_snapshot(run.task_folder(run.tasks[-1]["task"])))
+            learner.load(run.task_folder(run.tasks[-1]["task"]))
 
     def _already_learnt(self, task: Task, may_skip_ahead: bool) -> bool:
         """On resume, pass over the tasks that are done. `train_task` may also start with the first that is not."""
@@ -129,9 +121,9 @@ class ContinualTrainer(StepTrainer):
         return True
 
     def _learn(self, task: Task) -> None:
-        run, adapter = self._run, self._adapter
-        number, before, parameters = adapter.config.task_index + 1, adapter.snapshot(), stored_parameters(adapter)
-        untaught = sorted(set(task.test.classes if task.test else []) - {*adapter.config.classes, *task.classes})
+        run, learner = self._run, self._learner
+        number, before, sizes = learner.task_index + 1, learner.snapshot(), learner.sizes()
+        untaught = sorted(set(task.test.classes if task.test else []) - {*learner.classes, *task.classes})
         require(not untaught, f"the test set has classes that no task has taught: {shortlist(untaught)}")
         run.pending = {"task": number, "data_fingerprint": task.train.fingerprint}
         run.write("running")
@@ -145,11 +137,11 @@ class ContinualTrainer(StepTrainer):
                 self._train_steps(self._method.lesson, run.checkpoints(number), task_seed(self.args.seed, number))
                 self._interruption.stop_if_requested(self.args)
             self._fire("on_task_end", task)
-            self._record(task, efficiency(adapter, parameters, time.perf_counter() - started))
+            self._record(task, sizes, time.perf_counter() - started)
         except BaseException as error:
             if hasattr(self.model, "objective"):
                 self._method.lesson.abandon()
-            adapter.restore(before)
+            learner.restore(before)
             self._tests.put(self._position, None)
             del run.tasks[self._position :]
             self._note_failure(error)
@@ -184,24 +176,37 @@ class ContinualTrainer(StepTrainer):
         super()._validate_args()
         self.eval_dataset = given
 
-    def _record(self, task: Task, figures: dict[str, Any]) -> None:
-        run, entry = self._run, self._adapter.state.log[-1]
+    def _record(self, task: Task, sizes_before: list[dict[str, int]], seconds: float) -> None:
+        run, entry = self._run, self._learner.last_entry()
         count = len(run.tasks) + 1
-        due = count % self.args.eval_every_tasks == 0
-        run.tasks.append(
-            entry
-            | {
-                "test_images": len(task.test) if task.test else 0,
-                "test_fingerprint": task.test.fingerprint if task.test else None,
-                "accuracies": self._tests.accuracies(count) if due else [None] * count,
-                "efficiency": figures | {"inference_time_ratio": self._tests.inference_time_ratio(count - 1)},
-            }
+        own, *other = (
+            {"parameters_added": now["parameters_stored"] - before["parameters_stored"] * (entry["task"] > 1), **now}
+            for now, before in zip(self._learner.sizes(), sizes_before, strict=True)
         )
+        times = {
+            "training_seconds": round(seconds, 2),
+            "inference_time_ratio": self._tests.inference_time_ratio(count - 1),
+        }
+        record = entry | {
+            "test_images": len(task.test) if task.test else 0,
+            "test_fingerprint": task.test.fingerprint if task.test else None,
+            "efficiency": own | slot_changes(entry) | times,
+        }
+        if other:
+            record[SECOND_HEAD] = {"efficiency": other[0]}
+        self._score(record, count, due=count % self.args.eval_every_tasks == 0)
+        run.tasks.append(record)
         run.write("running")
         on_main_process(lambda: self._save_adapter(run.task_folder(entry["task"])))
 
+    def _score(self, record: dict[str, Any], count: int, due: bool) -> None:
+        rows = self._tests.accuracies(count) if due else [[None] * count] * 2
+        record["accuracies"] = rows[0]
+        if SECOND_HEAD in record:
+            record[SECOND_HEAD]["accuracies"] = rows[1]
+
     def _save_adapter(self, folder: Path) -> None:
-        save_adapter(self.model, self.processing_class, folder, self._run.results("running"))
+        self._learner.save(self.processing_class, folder, self._run.results("running"))
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Write the adapter to a new folder. Each task's is already in the run folder."""

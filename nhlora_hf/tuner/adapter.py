@@ -4,7 +4,7 @@ import copy
 import hashlib
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -17,10 +17,30 @@ from nhlora_hf.tuner.backbones import Backbone
 from nhlora_hf.tuner.bank import Bank
 from nhlora_hf.tuner.config import NHLoraConfig
 from nhlora_hf.tuner.forward import Encoding, encode, frozen_prefix
-from nhlora_hf.tuner.head import CosineHead, Head
+from nhlora_hf.tuner.head import CosineHead, Head, pool_prefix
 from nhlora_hf.tuner.layer import NHLoraLayer
 from nhlora_hf.tuner.model import build_parts, portable_key, publish_labels
 from nhlora_hf.tuner.state import STATE_NAME, ContinualState, StateSource
+
+
+@contextmanager
+def measuring(model: torch.nn.Module) -> Iterator[None]:
+    """No dropout and no gradients."""
+    training = model.training
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        model.train(training)
+
+
+def fingerprint(task_index: int, classes: list[str], tensors: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256(json.dumps([task_index, classes]).encode())
+    for key, tensor in sorted(tensors.items()):
+        require(tensor.isfinite().all(), f"{key} is not finite, so nothing was saved; lower learning_rate")
+        digest.update(tensor.float().cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]
 
 
 @dataclass
@@ -80,19 +100,15 @@ class Adapter:
     def prefix(self, pixel_values: Tensor) -> Tensor:
         return frozen_prefix(self.backbone, self.config, pixel_values.to(self.device))
 
+    def layout(self, prefix: Tensor, height: int) -> Tensor:
+        """What the head reads of the prefix of images that are `height` pixels high."""
+        return pool_prefix(prefix, height // self.backbone.patch_size, self.config.head_grid)
+
     def encode(self, prefix: Tensor) -> Encoding:
         return encode(self.backbone, self.config, prefix)
 
-    @contextmanager
-    def measuring(self) -> Iterator[None]:
-        """No dropout and no gradients."""
-        training = self.model.training
-        self.model.eval()
-        try:
-            with torch.no_grad():
-                yield
-        finally:
-            self.model.train(training)
+    def measuring(self) -> AbstractContextManager[None]:
+        return measuring(self.model)
 
     @contextmanager
     def switched_off(self) -> Iterator[None]:
@@ -142,11 +158,7 @@ class Adapter:
     def commit(self, tensors: dict[str, Tensor], log: list[dict[str, Any]]) -> None:
         """Store the continual state, and tie it to the weights as they are now."""
         self.sync()
-        digest = hashlib.sha256(json.dumps([self.config.task_index, self.config.classes]).encode())
-        for key, tensor in sorted(self.tensors().items()):
-            require(tensor.isfinite().all(), f"{key} is not finite, so nothing was saved; lower learning_rate")
-            digest.update(tensor.float().cpu().numpy().tobytes())
-        self.config.fingerprint = digest.hexdigest()[:16]
+        self.config.fingerprint = fingerprint(self.config.task_index, self.config.classes, self.tensors())
         log = [*log[:-1], log[-1] | {"fingerprint": self.config.fingerprint}]
         self.config.state_source = StateSource(ContinualState(tensors, log))
 

@@ -52,7 +52,7 @@ class AdaptedForward:
         wants = {key: options.get(key, getattr(self.model.config, key)) for key in _STOCK_OUTPUTS}
         if any(wants.values()) or any(options.get(key) is not None for key in _STOCK_INPUTS):
             outputs = self.backbone.stock_forward(pixel_values, **options | {"output_hidden_states": True})
-            prefix, token = outputs.hidden_states[config.layers_to_transform[0]], outputs.last_hidden_state[:, 0]
+            prefix, token = outputs.hidden_states[config.layers_to_transform[0]], self.backbone.stock_token(outputs)
             states, attentions = outputs.hidden_states if wants["output_hidden_states"] else None, outputs.attentions
         else:
             prefix = frozen_prefix(self.backbone, config, pixel_values)
@@ -87,10 +87,7 @@ class Encoding:
 
 def frozen_prefix(backbone: Backbone, config: NHLoraConfig, pixel_values: Tensor) -> Tensor:
     """The tokens that enter the first adapted block. No learning ever changes them."""
-    tokens = backbone.embed(pixel_values)
-    for index in range(min(config.layers_to_transform or [0])):
-        tokens = backbone.blocks[index](tokens)
-    return tokens
+    return backbone.through(backbone.embed(pixel_values), 0, min(config.layers_to_transform or [0]))
 
 
 def encode(backbone: Backbone, config: NHLoraConfig, prefix: Tensor) -> Encoding:
@@ -100,7 +97,7 @@ def encode(backbone: Backbone, config: NHLoraConfig, prefix: Tensor) -> Encoding
         if index in adapted:
             pooled.append(pool(tokens))
         if index < last:
-            tokens = backbone.blocks[index](tokens)
+            tokens = backbone.through(tokens, index, index + 1)
         else:
             tokens = backbone.final_norm(backbone.last_block_class_token(tokens))
         if index in (config.retention_layers or [last]):

@@ -61,7 +61,7 @@ class NHLoraModel(BaseTuner):
         if not isinstance(target, NHLoraLinear):
             setattr(parent, target_name, NHLoraLinear(target, block.router.mix))
         if not isinstance(getattr(self.model, "classifier", None), Head):
-            self.model.classifier = Head(getattr(self.model, "classifier", None), backbone.encoder.layernorm)
+            self.model.classifier = Head(getattr(self.model, "classifier", None), backbone.final_norm)
             self.model.forward = AdaptedForward(self.model)
 
     def set_adapter(self, adapter_name: str | list[str], inference_mode: bool = False) -> None:

@@ -20,7 +20,7 @@ from nhlora_hf.classifier.export import MODEL_NAME
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.feed import Feed
 from nhlora_hf.errors import require
-from nhlora_hf.training.lesson import TrainingItems
+from nhlora_hf.training.base_lesson import TrainingItems
 from nhlora_hf.tuner.adapter import Adapter
 from speed.setting import Setting
 from speed.timing import Row, compare, in_turn, seconds

@@ -11,7 +11,7 @@ from nhlora_hf import Classifier, ContinualArguments, ContinualTrainer, NHLoraCo
 from nhlora_hf.classifier.base_model import load_backbone
 from nhlora_hf.data.sources import load_splits
 from nhlora_hf.evaluation.task_tests import LabelledPixels
-from nhlora_hf.training.lesson import Transform
+from nhlora_hf.training.base_lesson import Transform
 from nhlora_hf.tuner.backbones import Backbone
 from nhlora_hf.tuner.model import DEFAULT_BLOCKS
 

@@ -80,7 +80,7 @@ def test_bad_input_gets_one_line_before_any_training(cli, config, tmp_path, monk
 def test_yaml_reads_as_meant(tmp_path, save):
     text = "learning_rate: 1e-3\nclass_order: [007, no, 1e3, 고양이]\nmethod_args:\n  rank_weight: 1e-5\n"
     (tmp_path / "a.yaml").write_bytes(save(text))
-    settings = Settings.read(str(tmp_path / "a.yaml"), ["--method_args.r=4", "--layers_to_transform", "1", "2"])
+    settings = Settings.read([tmp_path / "a.yaml"], ["--method_args.r=4", "--layers_to_transform", "1", "2"])
     assert settings.given(ContinualArguments) == {"learning_rate": 0.001}
     assert settings.given(StreamKeys) == {"class_order": ["007", "no", "1e3", "고양이"]}
     assert settings.given(ModelKeys) == {"method_args": {"rank_weight": 1e-5, "r": 4}, "layers_to_transform": [1, 2]}
@@ -96,7 +96,7 @@ def test_broken_yaml_is_named(cli, tmp_path, text, message):
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/small/*.yaml")), ids=lambda path: path.stem)
 def test_each_shipped_config_runs_on_a_stand_in(cli, base, tmp_path, path):
-    keys = StreamKeys(**Settings.read(str(path), ["--dataset", "any"]).given(StreamKeys))
+    keys = StreamKeys(**Settings.read([path], ["--dataset", "any"]).given(StreamKeys))
     classes, tasks = keys.num_classes or 20, keys.task_order or ["one", "two"]
     data = tiny.dataset(tiny.names("red", classes), len(tasks))
     data = data.add_column(keys.task_column, tasks * classes) if keys.task_column else data

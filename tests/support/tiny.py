@@ -8,9 +8,9 @@ import torch
 import yaml
 from peft import get_peft_model
 from PIL import Image
-from transformers import Dinov2Config, ViTConfig, ViTImageProcessorPil, ViTModel
+from transformers import CLIPVisionConfig, Dinov2Config, ViTConfig, ViTImageProcessorPil, ViTModel
 
-from nhlora_hf import ContinualArguments, ContinualTrainer, NHLoraConfig, Task
+from nhlora_hf import ContinualArguments, ContinualTrainer, NHLoraConfig, Task, get_method
 from nhlora_hf.tuner.adapter import Adapter
 
 SIZE = 16
@@ -31,7 +31,8 @@ def backbone(kind=ViTModel, seed=0, **options):
     options = SHAPE | {"initializer_range": 0.15} | options
     if issubclass(kind.config_class, Dinov2Config):
         return kind(Dinov2Config(mlp_ratio=2, **options)).eval()
-    return kind(ViTConfig(intermediate_size=64, **options)).eval()
+    config = CLIPVisionConfig if kind.config_class is CLIPVisionConfig else ViTConfig
+    return kind(config(intermediate_size=64, **options)).eval()
 
 
 def processor():
@@ -120,3 +121,22 @@ def differing(first, second):
 
 def actions(entry):
     return [decision["action"] for decision in entry["decisions"]]
+
+
+# What each baseline needs to fit the tiny backbone.
+BASELINES = {
+    "simplecil": {},
+    "ranpac": {"random_features": 200, "adapter_width": 4},
+    "l2p": {"prompt_length": 2},
+    "coda_prompt": {"components": 12, "prompted_blocks": 2},
+    "cl_lora": {"shared_blocks": 1, "r": 2},
+    "lora": {"r": 2},
+    "joint": {"r": 2},
+}
+
+
+def method(name, model=None, **options):
+    if name not in BASELINES:
+        return adapted(model, name, **options)
+    options = {"layers_to_transform": [1, 2]} | BASELINES[name] | options
+    return get_method(name)(backbone() if model is None else model, **options)

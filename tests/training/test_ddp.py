@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from nhlora_hf import Classifier
 from tests.support import tiny
 from tests.support.processes import launch_two, succeed
-from tests.training.two_processes import VARIANTS, stream
+from tests.training.two_processes import BASELINES, VARIANTS, stream
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +40,17 @@ def test_two_processes_agree_with_each_other_and_with_one(launched, tmp_path, na
     for tensors in (ours, expected):
         tensors[basis] = tensors[basis].T @ tensors[basis]  # an eigenvector's sign is arbitrary
     torch.testing.assert_close({key: ours[key] for key in expected}, expected, atol=0.02, rtol=0.01)
+
+
+@pytest.mark.parametrize("name", BASELINES)
+def test_a_baseline_in_two_processes_equals_one(launched, tmp_path, name):
+    ours, theirs = (load_file(launched / f"{name}-{rank}.safetensors") for rank in (0, 1))
+    assert not tiny.differing(ours, theirs)
+    model = tiny.method(name, head="both")
+    tiny.trainer(model, tmp_path, optim="sgd").train_stream(stream()[:2])
+    for key, expected in model.tensors().items():
+        if not key.endswith("basis"):  # an eigenvector's sign is arbitrary
+            assert (ours[key] - expected).float().norm() <= 2e-3 * expected.float().norm() + 1e-6, key
 
 
 def test_a_slot_went_unselected(launched):

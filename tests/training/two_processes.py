@@ -18,6 +18,8 @@ VARIANTS = {
     "paper": ("nhlora_paper", {}),
 }
 
+BASELINES = ("ranpac", "l2p", "coda_prompt", "cl_lora", "lora")
+
 
 def stream():
     """The second task opens a slot that the third never selects. Each test set has 21 images."""
@@ -32,6 +34,10 @@ def main(folder):
         own = folder / f"{name}-{dist.get_rank()}"
         save_file(tiny.tensors(model) | Adapter(model).state.tensors, own.with_suffix(".safetensors"))
         own.with_suffix(".json").write_text(json.dumps(results | {"world_size": dist.get_world_size()}))
+    for name in BASELINES:
+        model = tiny.method(name, head="both")
+        tiny.trainer(model, folder / name, per_device_train_batch_size=8, optim="sgd").train_stream(stream()[:2])
+        save_file(model.tensors(), folder / f"{name}-{dist.get_rank()}.safetensors")
     dist.destroy_process_group()
 
 

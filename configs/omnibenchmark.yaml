@@ -1,0 +1,10 @@
+# The paper's OmniBenchmark: 10 tasks of 30 classes. It is not on the Hub: pass PILOT's folder as --dataset.
+dataset: omnibenchmark
+num_tasks: 10
+class_order_seed: 1993
+base_model: timm/vit_base_patch16_224.augreg_in21k
+image_size: 224
+preprocessing: pilot
+augmentation: crop_flip
+num_train_epochs: 5
+per_device_train_batch_size: 32

@@ -1,0 +1,111 @@
+"""`nhlora grid`: many runs from one file, each in a folder of its own."""
+
+import argparse
+import hashlib
+import itertools
+import json
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from nhlora_hf.cli.output import percent, say, table
+from nhlora_hf.cli.settings import NESTED, Settings, read_yaml
+from nhlora_hf.cli.train import check, run_stream
+from nhlora_hf.distributed import on_main_process
+from nhlora_hf.errors import NHLoraError, require, require_known
+from nhlora_hf.fields import check_types
+from nhlora_hf.locations import public_name
+from nhlora_hf.training.arguments import RESULT_SETTINGS, ContinualArguments
+from nhlora_hf.training.run_folder import RunFolder
+
+MAX_CELLS = 10_000
+MAX_NAME = 160
+_SHAPING = {*RESULT_SETTINGS.split(), "per_device_train_batch_size", "gradient_accumulation_steps"}
+# Keys that cannot change a result, and so may change between two starts of a grid.
+INCIDENTAL = {item.name for item in fields(ContinualArguments)} - _SHAPING
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Block:
+    """Every combination of one config, one overlay, and one value of each key in `vary`."""
+
+    configs: list[str] = field(default_factory=list)
+    overlays: list[str] = field(default_factory=list)
+    set: dict[str, Any] = field(default_factory=dict)
+    vary: dict[str, list[Any]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        check_types(self)
+        require(self.configs, "each block of a grid needs `configs`, a list of YAML files")
+        for key, values in self.vary.items():
+            require(values and key not in self.set, f"give {key} at least one value, under `set` or `vary` alone")
+
+    def combinations(self) -> Iterator[tuple[list[str], dict[str, Any]]]:
+        for config, overlay, *values in itertools.product(self.configs, self.overlays or [""], *self.vary.values()):
+            yield [config, overlay] if overlay else [config], dict(zip(self.vary, values, strict=True))
+
+
+def read_grid(path: Path, flags: list[str], data: dict[str, str]) -> dict[str, Settings]:
+    """Each cell's checked settings, by the name of its folder. `data` maps data set ids to folders."""
+    stored, overrides = read_yaml(path), Settings.read([], flags).values
+    require(isinstance(stored, list) and all(isinstance(item, dict) for item in stored), f"{path} must list blocks")
+    for item in stored:
+        require_known(item, [item.name for item in fields(Block)], "key of a grid's block")
+    plans = ((block, *choice) for block in (Block(**item) for item in stored) for choice in block.combinations())
+    planned = list(itertools.islice(plans, MAX_CELLS + 1))
+    require(len(planned) <= MAX_CELLS, f"{path} has over {MAX_CELLS} cells; split it")
+    cells, used = {}, set()
+    for block, files, varied in planned:
+        settings = Settings.read([path.parent / file for file in files], [])
+        settings = settings.updated(block.set).updated(varied).updated(overrides)
+        used.add(dataset := str(settings.values.get("dataset", "")))
+        settings = settings.updated({"dataset": data.get(dataset, dataset)})
+        check(settings)
+        name = _name(files, [key for key in varied if key not in overrides], settings)
+        cells[name] = settings  # a cell that two blocks describe runs once
+    require_known(data, sorted(used), "data set of this grid")
+    return cells
+
+
+def _name(files: list[str], varied: list[str], settings: Settings) -> str:
+    """It ends in a hash, so that a cell whose settings were edited is never taken for finished."""
+    values = {key: value for key, value in settings.values.items() if key not in INCIDENTAL}
+    values |= {key: public_name(values[key]) for key in ("dataset", "base_model") if key in values}
+    flat = values | {f"{NESTED}.{key}": value for key, value in values.get(NESTED, {}).items()}
+    words = [*(Path(file).stem for file in files), values.get("method", "nhlora")]
+    words += [f"{key.rpartition('.')[2]}={flat[key]}" for key in varied if key != "method" and key in flat]
+    digest = hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:8]
+    return re.sub(r"[^\w.=-]+", "_", "-".join(words), flags=re.ASCII)[:MAX_NAME] + f"-{digest}"
+
+
+def grid(options: argparse.Namespace, flags: list[str]) -> int:
+    root = Path(options.output_dir or f"runs/{options.grid.stem}")
+    cells = list(enumerate(read_grid(options.grid, flags, dict(options.data)).items()))
+    if options.index is not None:
+        require(0 <= options.index < len(cells), f"index must be between 0 and {len(cells) - 1}, not {options.index}")
+        cells = [cells[options.index]]
+    if options.list:
+        rows = [[index, name, RunFolder(root / name).status()] for index, (name, _) in cells]
+        table(f"Cells in {root}", ["index", "folder", "status"], rows)
+        return 0
+    outcomes = Counter(_run_cell(root / name, settings) for _, (name, settings) in cells)
+    say(", ".join(f"{count} {outcome}" for outcome, count in outcomes.items()))
+    return int("failed" in outcomes)
+
+
+def _run_cell(folder: Path, settings: Settings) -> str:
+    if on_main_process(RunFolder(folder).status) == "finished":
+        return "already finished"
+    say(f"running {folder}")
+    try:
+        results = run_stream(settings.updated({"output_dir": str(folder), "resume": True}))
+    except NHLoraError as error:
+        logger.warning("%s: %s", folder.name, error)
+        return "failed"
+    say(f"final_accuracy: {percent(results['final_accuracy'])}")
+    return "finished"

@@ -1,0 +1,50 @@
+"""The preprocessing of the PILOT toolbox, which the field's tables use. Pixels lie in [0, 1] and are not normalised."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+from transformers import BitImageProcessorPil
+
+AREA, RATIO, ATTEMPTS = (0.05, 1.0), 4 / 3, 10
+
+
+def centre_crop_processor(size: int) -> Any:
+    """For 224: the shorter side to 256, bicubic, then the centre."""
+    return BitImageProcessorPil(
+        size={"shortest_edge": int(size * 256 / 224)},
+        crop_size={"height": size, "width": size},
+        resample=Image.Resampling.BICUBIC,
+        do_normalize=False,
+    )
+
+
+def random_box(width: int, height: int) -> tuple[int, int, int, int]:
+    """5% to 100% of the area, with sides from 3:4 to 4:3. Drawn from torch's generator, which checkpoints keep."""
+    for share, tilt, across, down in torch.rand(ATTEMPTS, 4).tolist():
+        area, ratio = width * height * (AREA[0] + share * (AREA[1] - AREA[0])), RATIO ** (2 * tilt - 1)
+        wide, high = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+        if 0 < wide <= width and 0 < high <= height:
+            left, top = int(across * (width - wide + 1)), int(down * (height - high + 1))
+            break
+    else:
+        wide, high = min(width, round(height * RATIO)), min(height, round(width * RATIO))
+        left, top = (width - wide) // 2, (height - high) // 2
+    return left, top, left + wide, top + high
+
+
+@dataclass
+class CropAndFlip:
+    """The augmentation: a random resized crop and a mirror image, scaled as `processor` scales."""
+
+    processor: Any
+    size: int
+
+    def __call__(self, image: Image.Image) -> Tensor:
+        image = image.crop(random_box(*image.size)).resize((self.size, self.size), Image.Resampling.BILINEAR)
+        if torch.rand(()) < 0.5:
+            image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        return self.processor([image], do_resize=False, do_center_crop=False, return_tensors="pt")["pixel_values"][0]

@@ -1,0 +1,186 @@
+"""`Method`: a continual-learning method other than NH-LoRA, as one model that `ContinualTrainer` takes."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.modeling_outputs import ImageClassifierOutput
+
+from nhlora_hf.data.streams import Task
+from nhlora_hf.errors import NHLoraError, require, require_known
+from nhlora_hf.fields import check_types
+from nhlora_hf.methods.heads import DEFAULTS, CalibratedHead, Head, LearntHead, TaskHead
+from nhlora_hf.tuner.backbones import Backbone
+from nhlora_hf.tuner.head import pool_prefix
+from nhlora_hf.tuner.model import DEFAULT_BLOCKS
+
+
+@dataclass
+class Inputs:
+    """What the frozen backbone makes of a batch."""
+
+    tokens: Tensor  # [B, T, d], as they enter `first_block`
+    query: Tensor  # [B, d]: the frozen class token, for a method that `reads_query`
+    layout: Tensor  # for the calibrated head
+
+
+class Method(nn.Module):
+    """Override the methods down to `arrange`. docs/baselines.md has an example."""
+
+    @dataclass
+    class Options:
+        head: Literal["own", "calibrated", "both"] = "own"
+        layers_to_transform: list[int] | None = None
+
+        def __post_init__(self) -> None:
+            check_types(self)
+
+    training_defaults: ClassVar[dict[str, Any]] = {}  # keys of `ContinualArguments`
+    cosine = True  # the head that trains: a cosine imprinted from class means, or else linear
+    drifts = True  # whether training changes the tokens of old classes, so that stored statistics must follow
+    reads_query = False
+    objective: TaskHead | None
+
+    def __init__(self, base: Any, **options: Any) -> None:
+        super().__init__()
+        require_known(options, [item.name for item in fields(self.Options)], "method_args key")
+        self.options: Any = self.Options(**options)
+        self.backbone = Backbone(base)
+        self.base = self.backbone.encoder.requires_grad_(False)
+        self.base_fingerprint, self._base_weights = self.backbone.fingerprint(), set(map(id, self.base.parameters()))
+        self.width, self.depth = self.backbone.width, len(self.backbone.blocks)
+        self.layers = self.checked_blocks(self.options.layers_to_transform or range(self.depth)[-DEFAULT_BLOCKS:])
+        self.first_block = self.layers[0]
+        self.reset()
+
+    def build(self) -> None:
+        """Make the tensors as they are before any task. It is called again to start afresh."""
+
+    def make_head(self) -> Head:
+        return LearntHead(self.width, self.cosine)
+
+    def grow(self, rows: Tensor) -> None:
+        """Add what a task needs whose classes have these `rows`. Loading calls it too, once for each task."""
+
+    def trainable(self) -> Iterable[nn.Parameter]:
+        """What trains on the open task, beside the head. With nothing, no step is taken."""
+        return ()
+
+    def token(self, inputs: Inputs) -> Tensor:
+        """[B, d]: what the head reads."""
+        return self.backbone.class_token(inputs.tokens, self.first_block)
+
+    def losses(self, inputs: Inputs, labels: Tensor) -> dict[str, Tensor]:
+        """Weighted terms, which are summed. `labels` count within the task."""
+        return {"classification": F.cross_entropy(self.task_logits(self.token(inputs)), labels)}
+
+    def separate_step(self, inputs: Inputs) -> dict[nn.Parameter, Tensor]:
+        """Gradients for a step of the optimizer before each step on `losses`."""
+        return {}
+
+    def scores(self, inputs: Inputs, head: Callable[[Tensor], Tensor]) -> Tensor:
+        """`head` turns tokens into logits [..., B, classes]."""
+        return head(self.token(inputs))
+
+    def active_rank(self) -> int:
+        """The sum of the adapters' ranks over the blocks."""
+        return 0
+
+    @contextmanager
+    def switched_off(self) -> Iterator[None]:
+        """For a method that puts layers into the backbone."""
+        yield
+
+    def arrange(self, stream: Iterable[Task]) -> Iterable[Task]:
+        """Sees a whole stream before it is learnt."""
+        return stream
+
+    @property
+    def device(self) -> torch.device:
+        return self.base.device
+
+    def checked_blocks(self, blocks: Iterable[int]) -> list[int]:
+        blocks = sorted(set(blocks))
+        require(blocks and 0 <= blocks[0] <= blocks[-1] < self.depth, f"blocks must lie between 0 and {self.depth - 1}")
+        return blocks
+
+    def task_logits(self, token: Tensor) -> Tensor:
+        assert self.objective is not None
+        return self.objective(token.float())
+
+    def reset(self) -> None:
+        self.classes: list[str] = []
+        self.log: list[dict[str, Any]] = []
+        self.build()
+        self.head = None if self.options.head == "calibrated" else self.make_head()
+        self.calibrated = None if self.options.head == "own" else CalibratedHead(self.width)
+        self.to(self.device).requires_grad_(False)
+
+    def admit(self, classes: list[str]) -> Tensor:
+        """Make room for a task. Returns the rows of its `classes`."""
+        held = len(self.classes)
+        self.classes = list(dict.fromkeys([*self.classes, *classes]))
+        for head in (self.head, self.calibrated):
+            if head is not None:
+                head.add_classes(len(self.classes) - held)
+        row = {name: position for position, name in enumerate(self.classes)}
+        rows = torch.tensor([row[name] for name in classes], device=self.device)
+        self.grow(rows)
+        self.to(self.device).requires_grad_(False)
+        return rows
+
+    def tensors(self) -> dict[str, Tensor]:
+        """All but the backbone's own."""
+        weights = {name: w.detach() for name, w in self.named_parameters() if id(w) not in self._base_weights}
+        return weights | {name: buffer for name, buffer in self.named_buffers() if not name.startswith("base.")}
+
+    @torch.no_grad()
+    def prefix(self, pixel_values: Tensor) -> Tensor:
+        """`Inputs` as one tensor, which can be cached: the query, the layout, then the tokens."""
+        backbone, block = self.backbone, self.first_block
+        tokens = entering = backbone.through(backbone.embed(pixel_values.to(self.device)), 0, block)
+        query, layout = tokens[:, 0], tokens[:, :0]
+        if self.calibrated is not None:
+            # The same block as NH-LoRA's head reads, though the method may act on earlier ones.
+            entering, block = backbone.through(tokens, block, self.layers[0]), max(block, self.layers[0])
+            pooled = pool_prefix(entering, pixel_values.shape[2] // backbone.patch_size, DEFAULTS.head_grid)
+            layout = pooled.unflatten(1, (-1, self.width))
+        if self.reads_query:
+            query = backbone.class_token(entering, block)
+        return torch.cat([query[:, None], layout, tokens], dim=1)
+
+    def unpack(self, prefix: Tensor) -> Inputs:
+        start = 1 + DEFAULTS.head_grid**2 * (self.calibrated is not None)
+        return Inputs(
+            prefix[:, start:].to(self.base.dtype), prefix[:, 0].float(), prefix[:, 1:start].flatten(1).float()
+        )
+
+    def layout(self, prefix: Tensor, height: int) -> Tensor:
+        return self.unpack(prefix).layout
+
+    def logits(self, prefix: Tensor, heads: int) -> Tensor:
+        """[heads, B, classes]: the own head first, if there is one."""
+        inputs = self.unpack(prefix)
+
+        def head(token: Tensor) -> Tensor:
+            logits = [] if self.head is None else [self.head(token.float())]
+            if self.calibrated is not None and len(logits) < heads:
+                logits.append(self.calibrated(token.float(), inputs.layout))
+            return torch.stack(logits)
+
+        return self.scores(inputs, head)
+
+    def forward(
+        self, pixel_values: Tensor | None = None, labels: Tensor | None = None, prefix: Tensor | None = None
+    ) -> Any:
+        """Classify `pixel_values`. Training passes `prefix` instead, and gets the losses."""
+        if prefix is not None and labels is not None:
+            return self.losses(self.unpack(prefix), labels)
+        if pixel_values is None or not self.classes:
+            raise NHLoraError("pass pixel_values" if self.classes else "this model has learnt no class yet")
+        logits = self.logits(self.prefix(pixel_values), heads=1)[0]
+        return ImageClassifierOutput(loss=None if labels is None else F.cross_entropy(logits, labels), logits=logits)

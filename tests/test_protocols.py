@@ -1,0 +1,93 @@
+"""The paper's four configs, each on a stand-in with the real layout: its splits, columns and number of classes."""
+
+import json
+
+import datasets
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from nhlora_hf.data.pilot import CropAndFlip, centre_crop_processor, random_box
+from tests.support import tiny
+from tests.support.processes import ROOT
+
+
+def pictures(count, seed):
+    pixels = np.random.default_rng(seed).integers(0, 256, (count, 9, 12, 3), dtype=np.uint8)
+    return list(map(Image.fromarray, pixels))
+
+
+def hub_layout(folder, names, image, label, per_class, named=True, **others):
+    folder.mkdir()
+    for seed, (split, count) in enumerate(per_class.items()):
+        labels = (list(range(len(names))) if named else names) * count
+        columns = {image: pictures(len(labels), seed), label: labels}
+        table = datasets.Dataset.from_dict(columns | {key: [value] * len(labels) for key, value in others.items()})
+        table = table.cast_column(label, datasets.ClassLabel(names=names)) if named else table
+        table.to_parquet(folder / f"{split}-00000-of-00001.parquet")
+
+
+def pilot_layout(folder, names):
+    for seed, split in enumerate(["train", "test"]):
+        for name, image in zip(names, pictures(len(names), seed), strict=True):
+            (folder / split / name).mkdir(parents=True)
+            image.save(folder / split / name / "0.jpg")
+
+
+SPLITS = {"train": 2, "test": 1}
+STAND_INS = {
+    "cifar100": (100, 10, lambda to, names: hub_layout(to, names, "img", "fine_label", SPLITS, coarse_label=0)),
+    "cub200": (200, 20, lambda to, names: hub_layout(to, names, "image", "label", SPLITS, bbox=[0.0] * 4)),
+    "imagenet_r": (200, 10, lambda to, names: hub_layout(to, names, "image", "wnid", {"test": 5}, False, name="a")),
+    "omnibenchmark": (300, 10, pilot_layout),
+}
+PILOTS_IMAGENET_R = (200, 10, pilot_layout, "--label_column", "label", "--validation_fraction", "null")
+
+
+@pytest.mark.parametrize(
+    ("name", "case"), [*STAND_INS.items(), ("imagenet_r", (*PILOTS_IMAGENET_R, "--method", "simplecil"))]
+)
+def test_a_protocol_runs_in_pilots_order(name, case, base, cli, tmp_path):
+    classes, tasks, write, *flags = case
+    names = [f"n{number:08d}" for number in range(classes)]
+    write(tmp_path / "data", names)
+    flags += ["--base_model", base, "--image_size", 8, "--layers_to_transform", 2, "--max_steps", 1, "--use_cpu"]
+    flags += ["--dataset", tmp_path / "data", "--output_dir", tmp_path / "run", "--eval_every_tasks", tasks]
+    outcome = cli("train", ROOT / f"configs/{name}.yaml", *flags, "--max_train_per_class", 2)
+    assert outcome.status == 0, outcome.err
+    results = json.loads((tmp_path / "run/results.json").read_text())
+    order = np.array(names)[np.random.RandomState(1993).permutation(classes)].reshape(tasks, -1)
+    assert [task["classes"] for task in results["tasks"]] == order.tolist()
+    assert sum(task["test_images"] for task in results["tasks"]) == classes and results["final_accuracy"] is not None
+    preprocessing = results["config"]["preprocessing"]
+    assert preprocessing["augmented"] and preprocessing["do_center_crop"] and not preprocessing["do_normalize"]
+
+
+def test_test_images_are_resized_to_256_and_cropped_and_not_normalised():
+    image = pictures(1, 0)[0].resize((600, 400))
+    expected = np.array(image.resize((384, 256), Image.Resampling.BICUBIC).crop((80, 16, 304, 240))) / 255
+    found = centre_crop_processor(224)([image], return_tensors="pt")["pixel_values"][0]
+    torch.testing.assert_close(found, torch.tensor(expected).permute(2, 0, 1).float())
+
+
+def test_training_crops_cover_5_to_100_percent():
+    torch.manual_seed(0)
+    boxes = np.array([random_box(500, 400) for _ in range(500)])
+    wide, high = (boxes[:, 2:] - boxes[:, :2]).T
+    shares, ratios = wide * high / 200_000, wide / high
+    assert boxes.min() == 0 and boxes[:, 2].max() == 500 and boxes[:, 3].max() == 400
+    assert (
+        0.049 < shares.min() < 0.06 and shares.max() > 0.9 and 0.74 < ratios.min() < 0.77 and 1.3 < ratios.max() < 1.35
+    )
+    assert random_box(3000, 30) == (1480, 0, 1520, 30)  # no draw fits, so the centre
+
+
+def test_a_training_crop_is_mirrored_half_the_time_and_not_cropped_again(monkeypatch):
+    monkeypatch.setattr("nhlora_hf.data.pilot.random_box", lambda *size: (0, 0, *size))
+    torch.manual_seed(0)
+    image, transform = tiny.images("red", 1)[0], CropAndFlip(centre_crop_processor(16), 16)
+    plain = torch.tensor(np.array(image) / 255).permute(2, 0, 1).float()
+    views = [transform(image) for _ in range(100)]
+    same, mirrored = (sum(torch.allclose(view, other) for view in views) for other in (plain, plain.flip(2)))
+    assert same + mirrored == 100 and 35 < same < 65
