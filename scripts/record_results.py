@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 RESULTS = Path(__file__).parents[1] / "results"
-KEPT = ("task", "new_classes", "images", "data_fingerprint", "test_images", "test_fingerprint", "efficiency")
+DROPPED = ("name", "classes", "consolidation", "accuracies", "fingerprint", "head_only")
 
 
 def trimmed(task: dict[str, Any]) -> dict[str, Any]:
-    return {key: task[key] for key in KEPT} | {
-        "actions": [decision["action"] for decision in task["decisions"]],
-        "slots": [{"block": block["block"], "ranks": block["ranks"]} for block in task["slots"]],
+    """What is left is enough for `nhlora report`."""
+    return {key: value for key, value in task.items() if key not in DROPPED} | {
+        "decisions": [{key: choice[key] for key in ("block", "action")} for choice in task["decisions"]],
+        "slots": [{key: block[key] for key in ("block", "ranks", "usage")} for block in task["slots"]],
     }
 
 
