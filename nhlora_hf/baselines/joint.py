@@ -1,7 +1,6 @@
 """`lora` trained on all tasks at once: the ceiling. It is not continual, and not rehearsal-free."""
 
 from collections.abc import Iterable
-from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -12,8 +11,6 @@ from nhlora_hf.errors import require
 
 
 class Joint(Lora):
-    training_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 2e-3}
-
     def arrange(self, stream: Iterable[Task]) -> Iterable[Task]:
         tasks = list(stream)
         tests = [task.test for task in tasks if task.test]

@@ -27,7 +27,7 @@ class L2P(Method):
             check_range(self, "top_k", 1, self.pool_size)
             check_range(self, "key_weight prompt_scale", 0)
 
-    training_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 6e-3}
+    training_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 2e-2}
     cosine, reads_query = False, True
 
     def build(self) -> None:

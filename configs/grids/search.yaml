@@ -1,0 +1,13 @@
+# The search for each method's learning rate: three rates, on the first two tasks of cifar50, scored on validation.
+- configs: &cifar50 [../small/cifar50.yaml]
+  set: {eval_split: validation, num_classes: 20, num_tasks: 2}
+  vary: {method: [nhlora, nhlora_paper], learning_rate: &rates [0.0007, 0.002, 0.006]}
+- configs: *cifar50
+  set: &both {eval_split: validation, num_classes: 20, num_tasks: 2, method_args.head: both}
+  vary: {method: [ranpac, coda_prompt, cl_lora, joint], learning_rate: *rates}
+- configs: *cifar50
+  set: *both
+  vary: {method: [lora], learning_rate: [0.0002, 0.0007, 0.002]}
+- configs: *cifar50
+  set: *both
+  vary: {method: [l2p], learning_rate: [0.002, 0.006, 0.02]}
