@@ -1,25 +1,16 @@
-"""Rewrite the tables of the README and the docs from the files in results/."""
+"""Rewrite the tables and the plot of the README and the docs from the files in results/."""
 
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).parents[1]
+from scripts.comparisons import ROOT, ablations, comparison, costs, over_tasks, search, variants, write_plot
+
 PAGES = [ROOT / "README.md", ROOT / "docs/results.md", ROOT / "docs/performance.md"]
 Table = list[list[str]]
 
-PROTOCOLS = ("cifar50", "mixed", "signs")
-VARIANTS = {
-    "frozen": "frozen backbone, same head",
-    "first": "adapters train on task 1 only",
-    "nhlora": "`nhlora`",
-    "paper": "`nhlora_paper`",
-    "token-first": "departure 8 off, task 1 only",
-    "token": "departure 8 off",
-}
+VARIANTS = {"frozen": "frozen backbone, same head", "nhlora": "`nhlora`"}
 METRICS = ("final_accuracy", "average_incremental_accuracy", "forgetting", "backward_transfer", "last_task_accuracy")
 SPEED = {
     "inference_default_1": ("inference, default adapter, batch 1", "bare", 1.0),
@@ -41,15 +32,7 @@ def read(name: str) -> Any:
 
 
 def percent(share: float | None) -> str:
-    return "" if share is None else f"{100 * share:.1f}"
-
-
-def accuracy(variants: Iterable[str] = VARIANTS) -> Table:
-    def cell(name: str) -> str:
-        return percent(read(name)["final_accuracy"]) if (ROOT / f"results/{name}.json").exists() else "not run"
-
-    rows = [[VARIANTS[variant], *(cell(f"{protocol}-{variant}") for protocol in PROTOCOLS)] for variant in variants]
-    return [["Final accuracy, %", *(f"`{protocol}`" for protocol in PROTOCOLS)], *rows]
+    return "" if share is None else f"{100 * share:z.1f}"
 
 
 def metrics(*names: str) -> Table:
@@ -59,7 +42,8 @@ def metrics(*names: str) -> Table:
 
 def decisions(*names: str) -> Table:
     def cell(task: dict[str, Any]) -> str:
-        return ", ".join(f"{action.replace('_', ' ')} in {count}" for action, count in Counter(task["actions"]).items())
+        counts = Counter(decision["action"] for decision in task["decisions"])
+        return ", ".join(f"{action.replace('_', ' ')} in {count}" for action, count in counts.items())
 
     runs = zip(*(read(name)["tasks"] for name in names), strict=True)
     rows = [[str(number), *map(cell, tasks)] for number, tasks in enumerate(runs, 1)]
@@ -73,6 +57,11 @@ def rejection() -> Table:
     ]
     header = ["Known images rejected", "Unknown images rejected", "Expected calibration error"]
     return [header, [*shares, f"{figures['calibration_error']:.3f}"]]
+
+
+def readouts() -> Table:
+    figures = read("l2p_readouts")
+    return [["Class means of", "Accuracy, %"], *([name, percent(share)] for name, share in figures.items())]
 
 
 def year() -> Table:
@@ -119,13 +108,12 @@ def many_tasks() -> Table:
     return [["Tasks", "Step, ms", "Boundary, ms", "Adapter folder, kB"], *rows]
 
 
-def headline() -> Table:
-    return accuracy(["frozen", "nhlora", "paper", "token-first", "token"])
-
-
 TABLES: dict[str, Any] = {
     table.__name__: table
-    for table in (accuracy, decisions, headline, loader, many_images, many_tasks, metrics, rejection, speed, year)
+    for table in [
+        *(decisions, loader, many_images, many_tasks, metrics, readouts, rejection, speed, year),
+        *(ablations, comparison, costs, over_tasks, search, variants),
+    ]
 }
 
 
@@ -144,3 +132,4 @@ def filled(text: str) -> str:
 if __name__ == "__main__":
     for page in PAGES:
         page.write_text(filled(page.read_text(encoding="utf-8")), encoding="utf-8")
+    write_plot()

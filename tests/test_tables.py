@@ -1,15 +1,19 @@
 """The published figures are those of the committed result files."""
 
+import dataclasses
+
 import pytest
 
-from nhlora_hf import NHLoraConfig
-from scripts import tables
+from nhlora_hf import ContinualArguments, NHLoraConfig, get_method
+from nhlora_hf.cli.settings import ModelKeys, Settings
+from nhlora_hf.tuner.config import PRESETS
+from scripts import comparisons, tables
 
 
 @pytest.mark.parametrize("page", tables.PAGES, ids=lambda page: page.name)
 def test_the_tables_are_up_to_date(page):
     text = page.read_text(encoding="utf-8")
-    assert "<!-- table " in text and tables.filled(text) == text, "run python scripts/tables.py"
+    assert "<!-- table " in text and tables.filled(text) == text, "run python -m scripts.tables"
 
 
 def test_a_figure_changed_by_hand_is_put_back():
@@ -19,8 +23,40 @@ def test_a_figure_changed_by_hand_is_put_back():
     assert tables.filled(right.replace(figure, "100.0")) == right
 
 
-@pytest.mark.parametrize("protocol", tables.PROTOCOLS)
-@pytest.mark.parametrize(("variant", "method"), [("nhlora", "nhlora"), ("paper", "nhlora_paper")])
-def test_the_headline_runs_used_todays_defaults(protocol, variant, method):
-    recorded = tables.read(f"{protocol}-{variant}")["config"]["method_args"]
-    assert recorded | {"layers_to_transform": None} == NHLoraConfig.preset(method).options()
+def default_rate(method):
+    return (
+        ContinualArguments.learning_rate if method in PRESETS else get_method(method).training_defaults["learning_rate"]
+    )
+
+
+@pytest.mark.parametrize("method", comparisons.METHODS[1:])
+def test_each_default_rate_is_the_best_of_three_on_validation(method):
+    runs = [heads[0].runs[0] for heads in comparisons.searched(method).values()]
+    assert [run.settings["eval_split"] for run in runs] == ["validation"] * 3
+    assert default_rate(method) == comparisons.best_rate(method)
+
+
+RECORDED = [path.stem.split("-")[:2] for path in sorted(comparisons.RESULTS.glob("*-*.json"))]
+ABLATIONS = [path.stem for path in tables.ROOT.glob("configs/ablations/*.yaml")]
+
+
+@pytest.mark.parametrize(
+    ("protocol", "name"),
+    [pair for pair in RECORDED if pair[0] not in ("search", "year") and pair[1] in (*comparisons.METHODS, *ABLATIONS)],
+)
+def test_the_published_runs_used_todays_defaults(protocol, name):
+    config = tables.read(f"{protocol}-{name}")["config"]
+    recorded, method = config["method_args"] | {"layers_to_transform": None}, config["method"]
+    if name in ABLATIONS:
+        given = Settings.read([tables.ROOT / f"configs/ablations/{name}.yaml"], []).given(ModelKeys)
+        expected = ModelKeys(**given).config().options()
+    elif name in PRESETS:
+        expected = NHLoraConfig.preset(name).options()
+    else:
+        expected = dataclasses.asdict(get_method(name).Options(head="both")) | {"tasks": config["num_tasks"] or 6}
+    assert recorded.items() <= expected.items() and config["eval_split"] is None
+    assert method == "simplecil" or config["learning_rate"] == default_rate(method)
+
+
+def test_the_table_of_ablations_has_every_config():
+    assert sorted(row[0].strip("`") for row in comparisons.ablations("mixed")[2:]) == sorted(ABLATIONS)

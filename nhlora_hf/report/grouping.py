@@ -48,9 +48,13 @@ class Protocol:
 
 def group(runs: list[Run]) -> list[Protocol]:
     groups = _split(runs, _protocol)
-    protocols = [_protocol(members[0]) for members in groups]
-    names = _names(protocols, lambda keys: f"{keys.get('dataset', 'Unnamed data')} on {keys.get('base_model')}")
+    names = _names([_protocol(members[0]) for members in groups], _title)
     return [Protocol(name, _rows(members)) for name, members in zip(names, groups, strict=True)]
+
+
+def _title(keys: dict[str, Any]) -> str:
+    sizes = [f"{keys[f'num_{unit}']} {unit}" for unit in ("classes", "tasks") if f"num_{unit}" in keys]
+    return ", ".join([f"{keys.get('dataset', 'Unnamed data')} on {keys.get('base_model')}", *sizes])
 
 
 def _protocol(run: Run) -> dict[str, Any]:
