@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from typing import Any
 
-from scripts.comparisons import ROOT, ablations, comparison, costs, over_tasks, search, variants, write_plot
+from comparisons import ROOT, ablations, comparison, costs, over_tasks, search, variants, write_plot
 
 PAGES = [ROOT / "README.md", ROOT / "docs/results.md", ROOT / "docs/performance.md"]
 Table = list[list[str]]

@@ -2,18 +2,19 @@
 
 import dataclasses
 
+import comparisons
 import pytest
+import tables
 
 from nhlora_hf import ContinualArguments, NHLoraConfig, get_method
 from nhlora_hf.cli.settings import ModelKeys, Settings
 from nhlora_hf.tuner.config import PRESETS
-from scripts import comparisons, tables
 
 
 @pytest.mark.parametrize("page", tables.PAGES, ids=lambda page: page.name)
 def test_the_tables_are_up_to_date(page):
     text = page.read_text(encoding="utf-8")
-    assert "<!-- table " in text and tables.filled(text) == text, "run python -m scripts.tables"
+    assert "<!-- table " in text and tables.filled(text) == text, "run python scripts/tables.py"
 
 
 def test_a_figure_changed_by_hand_is_put_back():
