@@ -14,17 +14,16 @@ from nhlora_hf.tuner.config import NHLoraConfig
 # `push` puts the repository and tag in its place.
 LOCATION = '"path/to/this/folder"'
 
+# It keeps the compiled template.
+ENVIRONMENT = Environment(
+    loader=PackageLoader("nhlora_hf.hub", "."), undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True
+)
+ENVIRONMENT.filters |= {"text": as_text, "quoted": json.dumps}
+
 
 def model_card(config: NHLoraConfig, log: list[dict[str, Any]], results: dict[str, Any] | None) -> str:
-    environment = Environment(
-        loader=PackageLoader("nhlora_hf.hub", "."),
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        keep_trailing_newline=True,
-    )
-    environment.filters |= {"text": as_text, "quoted": json.dumps}
     base, results = config.base_model_name_or_path or "", results or {}
-    return environment.get_template("card.md.jinja").render(
+    return ENVIRONMENT.get_template("card.md.jinja").render(
         config=config,
         log=log,
         base=public_name(base),

@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,11 @@ RESULTS_VERSION = 1
 SECOND_HEAD = "calibrated_head"  # the scores of a method that ran with both heads
 LOCK_NAME = ".lock"
 LIBRARIES = ("nhlora-hf", "torch", "transformers", "peft", "accelerate", "datasets")
+
+
+@cache
+def _versions() -> dict[str, str]:
+    return {name: version(name) for name in LIBRARIES}
 
 
 class RunFolder:
@@ -121,7 +127,7 @@ class RunFolder:
             "config": self.config,
             "start_fingerprint": self.start,
             "pending": self.pending,
-            "versions": {name: version(name) for name in LIBRARIES},
+            "versions": dict(_versions()),
         }
 
     def write(self, status: str) -> None:
