@@ -70,8 +70,8 @@ def check(settings: Settings) -> None:
 def run_stream(settings: Settings, data: Data | None = None) -> dict[str, Any]:
     check(settings)
     args = ContinualArguments(**settings.training())
-    model, images, columns, keys = (group(**settings.given(group)) for group in GROUPS)
-    stream = _stream(load_splits(keys.dataset, columns.skip_unreadable) if data is None else data, columns, keys)
+    model, images, _, keys = (group(**settings.given(group)) for group in GROUPS)
+    stream = read_stream(settings, data)
     backbone = load_backbone(model.base_model, announce_head=True)
     processor = whole_image_processor(backbone, model.image_size)
     size = processor.size["height"]
@@ -90,7 +90,10 @@ def run_stream(settings: Settings, data: Data | None = None) -> dict[str, Any]:
     ).train_stream(stream)
 
 
-def _stream(data: Data, columns: ColumnKeys, keys: StreamKeys) -> list[Task]:
+def read_stream(settings: Settings, data: Data | None = None) -> list[Task]:
+    columns, keys = ColumnKeys(**settings.given(ColumnKeys)), StreamKeys(**settings.given(StreamKeys))
+    data = load_splits(keys.dataset, columns.skip_unreadable) if data is None else data
+
     def pick(names: str) -> dict[str, Any]:
         return {name: (vars(columns) | vars(keys))[name] for name in names.split()}
 
