@@ -21,6 +21,7 @@ from nhlora_hf.cli.train import read_stream
 from nhlora_hf.data.feed import Feed
 from nhlora_hf.errors import require
 from nhlora_hf.plasticity.moments import Moments
+from nhlora_hf.plasticity.prefix_gain import chosen_gain
 from nhlora_hf.plasticity.whitening import fit_whitened
 from nhlora_hf.tuner.adapter import Adapter
 from nhlora_hf.tuner.head import CosineHead
@@ -63,7 +64,8 @@ def fresh_head(adapter: Adapter, taught: Encoded) -> CosineHead:
     moments = Moments.empty(len(head.weight), head.weight.shape[1], adapter.device)
     for features, rows in taught:
         moments.add(features, rows)
-    fit_whitened(head, moments, adapter.backbone.width, adapter.config.shrinkage)
+    gain = chosen_gain(adapter.state.tensors["confidence.gain_losses"], adapter.config)
+    fit_whitened(head, moments, adapter.backbone.width, adapter.config.shrinkage, gain)
     return head
 
 

@@ -15,6 +15,7 @@ OCCASIONS = {
     "novelty_only": {"conflict_threshold": 1e4},
     "conflict_only": {"conflict_threshold": 1e4},
     "no_consolidation": {"merge_stability": 0.0, "consolidation_tolerance": 4.0},
+    "no_domain_merge": {"policy": "always_open", "redundancy_threshold": 1.0},
 }
 
 

@@ -1,12 +1,15 @@
 """Heads for methods other than NH-LoRA. Buffers under `memory` serve only further learning."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nhlora_hf.plasticity.held_out import HeldOut
 from nhlora_hf.plasticity.moments import Moments
+from nhlora_hf.plasticity.prefix_gain import GAINS, chosen_gain, gain_losses
 from nhlora_hf.plasticity.whitening import fit_whitened
 from nhlora_hf.tuner.config import NHLoraConfig
 from nhlora_hf.tuner.head import TRAINING_SCALE, CosineHead
@@ -119,24 +122,27 @@ class ClassMeans(Head):
 
 
 class CalibratedHead(nn.Module):
-    """NH-LoRA's head with its defaults: the whitened cosine, on the normalised token and the frozen layout."""
+    """NH-LoRA's head: the whitened cosine, on the normalised token and the frozen layout."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, config: NHLoraConfig) -> None:
         super().__init__()
-        self.width, self.cosine = width, CosineHead(width, DEFAULTS)
-        self.memory = memory(**vars(Moments.empty(0, len(self.cosine.centre), torch.device("cpu"))))
+        self.width, self.config, self.cosine = width, config, CosineHead(width, config)
+        moments = Moments.empty(0, len(self.cosine.centre), torch.device("cpu"))
+        self.memory: Any = memory(**vars(moments), gain_losses=torch.zeros(0, len(GAINS)))
 
     @property
     def moments(self) -> Moments:
-        return Moments(**dict(self.memory.named_buffers()))
+        return Moments(*(self.memory.get_buffer(item.name) for item in fields(Moments)))
 
     def add_classes(self, count: int) -> None:
         extend(self.cosine, "weight thresholds", count)
-        extend(self.memory, "counts means", count)
+        extend(self.memory, "counts means gain_losses", count)
 
-    def learn(self, moments: Moments, rows: Tensor) -> None:
+    def learn(self, moments: Moments, rows: Tensor, sample: HeldOut) -> None:
         self.moments.merge(moments, rows)
-        fit_whitened(self.cosine, self.moments, self.width, DEFAULTS.shrinkage)
+        self.memory.gain_losses += gain_losses(sample, self.moments, self.width, self.config)
+        gain = chosen_gain(self.memory.gain_losses, self.config)
+        fit_whitened(self.cosine, self.moments, self.width, self.config.shrinkage, gain)
 
     def forward(self, token: Tensor, layout: Tensor) -> Tensor:
         return self.cosine(torch.cat([F.normalize(token, dim=1), layout], dim=1))

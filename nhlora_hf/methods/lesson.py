@@ -14,6 +14,7 @@ from nhlora_hf.errors import require
 from nhlora_hf.methods.heads import Evidence, TaskHead
 from nhlora_hf.methods.method import Method
 from nhlora_hf.plasticity.drift import Drift
+from nhlora_hf.plasticity.held_out import HeldOut
 from nhlora_hf.plasticity.moments import Moments
 from nhlora_hf.training.base_lesson import BaseLesson, TrainingItems, Transform, task_seed
 from nhlora_hf.tuner.adapter import fingerprint, measuring
@@ -131,18 +132,21 @@ class MethodLesson(BaseLesson):
         head, before = self.method.calibrated, self.before
         assert head is not None
         moments = Moments.empty(len(self.rows), head.moments.means.shape[1], self.method.device)
+        sample = HeldOut(self.feed, self.rows, moments.means.shape[1])
         drift = None if before is None else Drift(head.moments, head.width)
 
         def see(batch: Batch, token: Tensor) -> None:
             moments.add(batch.features(token), batch.labels)
+            sample.add(batch.positions, batch.features(token))
             if drift is not None and before is not None:
                 drift.add(batch.features(F.normalize(before[batch.positions], dim=1)), token)
 
         tokens = self._tokens(see)
         moments.reduce()
+        sample.reduce()
         if drift is not None:
             drift.compensate(torch.ones_like(head.moments.counts))
-        head.learn(moments, self.rows)
+        head.learn(moments, self.rows, sample)
         return tokens
 
     def abandon(self) -> None:

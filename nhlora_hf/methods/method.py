@@ -15,6 +15,7 @@ from nhlora_hf.errors import NHLoraError, require, require_known
 from nhlora_hf.fields import check_types
 from nhlora_hf.methods.heads import DEFAULTS, CalibratedHead, Head, LearntHead, TaskHead
 from nhlora_hf.tuner.backbones import Backbone
+from nhlora_hf.tuner.config import NHLoraConfig
 from nhlora_hf.tuner.head import pool_prefix
 from nhlora_hf.tuner.model import DEFAULT_BLOCKS
 
@@ -35,9 +36,15 @@ class Method(nn.Module):
     class Options:
         head: Literal["own", "calibrated", "both"] = "own"
         layers_to_transform: list[int] | None = None
+        prefix_gain: float | None = DEFAULTS.prefix_gain
+        shrinkage: float = DEFAULTS.shrinkage
 
         def __post_init__(self) -> None:
             check_types(self)
+            self.head_config()
+
+        def head_config(self) -> NHLoraConfig:
+            return NHLoraConfig(prefix_gain=self.prefix_gain, shrinkage=self.shrinkage)
 
     training_defaults: ClassVar[dict[str, Any]] = {}  # keys of `ContinualArguments`
     cosine = True  # the head that trains: a cosine imprinted from class means, or else linear
@@ -117,7 +124,7 @@ class Method(nn.Module):
         self.log: list[dict[str, Any]] = []
         self.build()
         self.head = None if self.options.head == "calibrated" else self.make_head()
-        self.calibrated = None if self.options.head == "own" else CalibratedHead(self.width)
+        self.calibrated = None if self.options.head == "own" else CalibratedHead(self.width, self.options.head_config())
         self.to(self.device).requires_grad_(False)
 
     def admit(self, classes: list[str]) -> Tensor:

@@ -65,11 +65,11 @@ class Adaptation:
                 self.growths, spreads, sample.pooled.unbind(1), strict=True
             )
         ]
-        exposure = torch.stack([growth.exposure() for growth in self.growths]).mean(dim=0)
+        self.exposures = [growth.exposure() for growth in self.growths]
         self._review(usage)
         if config.consolidation:
             self._consolidate(usage, indices[:PROBE_IMAGES])
-        return exposure
+        return torch.stack(self.exposures).mean(dim=0)
 
     def _review(self, usage: list[Tensor]) -> None:
         """Hindsight, while slots still have the numbers that the plan gave them."""
@@ -90,12 +90,18 @@ class Adaptation:
         def tokens() -> Tensor:
             return encode_sample(self.adapter, self.feed, indices).features[:, : self.adapter.backbone.width]
 
-        reference = tokens()
-        for growth, used in zip(self.growths, usage, strict=True):
-            flagged = growth.decision.signals["consolidation"] >= 0.5
+        config, units = self.adapter.config, []
+        for position, (growth, used) in enumerate(zip(self.growths, usage, strict=True)):
+            flagged, slot = growth.decision.signals["consolidation"] >= 0.5, growth.decision.slot
             unit = Consolidation(
-                self.adapter.config, growth.bank, growth.block, self.known, used.tolist(), growth.stability, flagged
+                config, growth.bank, growth.block, self.known, used.tolist(), growth.stability, flagged
             )
+            if config.merge_same_domain and slot is not None and (event := unit.fold_back(slot)):
+                self.events.append(event)
+                self.exposures[position] = self.exposures[position].maximum(growth.block.routing[:, event["into"]])
+            units.append(unit)
+        reference = tokens()
+        for unit in units:
             self.events += unit.run(lambda: float((tokens() - reference).square().sum(dim=1).mean()))
 
     def learn_from_hindsight(self, unexplained_drift: float | None) -> None:

@@ -3,22 +3,21 @@
 import copy
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from nhlora_hf.plasticity.held_out import HeldOut, best_log_scale
 from nhlora_hf.plasticity.memory import QUANTILES, Confidence, Memory
 from nhlora_hf.plasticity.moments import Moments
+from nhlora_hf.plasticity.prefix_gain import chosen_gain, gain_losses
 from nhlora_hf.plasticity.whitening import fit_whitened
 from nhlora_hf.tuner.adapter import Adapter
 from nhlora_hf.tuner.head import TRAINING_SCALE, CosineHead
-
-FOLDS = 4
 
 
 def calibrate(adapter: Adapter, memory: Memory) -> None:
     """Rebuild the head from the stored statistics."""
     head, confidence = adapter.head, memory.confidence
-    confidence.units = _fit(head, adapter, memory.moments)
+    confidence.units = _fit(head, adapter, memory.moments, confidence)
     weights = confidence.images.clamp_max(QUANTILES)  # so that large classes do not speak for all
     if not weights.any():
         head.scale.fill_(TRAINING_SCALE)
@@ -29,30 +28,23 @@ def calibrate(adapter: Adapter, memory: Memory) -> None:
     head.thresholds = level * confidence.units
 
 
-def score_held_out(adapter: Adapter, memory: Memory, features: Tensor, rows: Tensor) -> None:
+def score_held_out(adapter: Adapter, memory: Memory, sample: HeldOut) -> None:
     """Record how images score under heads that were fitted without them. The moments must hold them."""
-    scorable = memory.moments.counts[rows] > 1
-    features, rows = features[scorable], rows[scorable]
-    if not len(rows):
-        return
-    order = rows.argsort(stable=True)
-    features, rows = features[order], rows[order]
-    head = copy.deepcopy(adapter.head)
-    relative, tops = features.new_zeros(len(rows), len(memory.moments.counts)), features.new_zeros(len(rows))
-    # Taking a fold out may leave nothing but rounding errors, which the ridge must outweigh.
-    floor = float(memory.moments.covariance().diagonal() @ memory.moments.gain(adapter.backbone.width).square()) / 2
-    for fold in range(min(FOLDS, len(rows))):
-        held, moments = slice(fold, None, FOLDS), copy.deepcopy(memory.moments)
-        moments.add(features[held], rows[held], sign=-1)
-        units = _fit(head, adapter, moments, floor)
-        cosines = head.cosines(features[held])
-        relative[held] = cosines / units.mean()
+    confidence, width = memory.confidence, adapter.backbone.width
+    confidence.gain_losses += gain_losses(sample, memory.moments, width, adapter.config)
+    head, scored = copy.deepcopy(adapter.head), []
+    for fold in sample.folds(memory.moments, width):
+        units = _fit(head, adapter, fold.others, confidence, fold.floor)
+        cosines = head.cosines(fold.features)
         top, best = cosines.max(dim=1)
-        tops[held] = top / units[best]
-    log_scale = _best_log_scale(relative, rows)
+        scored.append((cosines / units.mean(), top / units[best], fold.rows))
+    if not scored:
+        return
+    relative, tops, rows = (torch.cat(parts) for parts in zip(*scored, strict=True))
+    log_scale, _ = best_log_scale(relative, rows)
     for row in rows.unique().tolist():
         own = tops[rows == row]
-        add_scores(memory.confidence, row, len(own), own, log_scale)
+        add_scores(confidence, row, len(own), own, log_scale)
 
 
 def add_scores(confidence: Confidence, row: int, images: float, scores: Tensor, log_scale: Tensor) -> None:
@@ -67,20 +59,12 @@ def add_scores(confidence: Confidence, row: int, images: float, scores: Tensor, 
         confidence.images[row] += images
 
 
-def _fit(head: CosineHead, adapter: Adapter, moments: Moments, floor: float = 0.0) -> Tensor:
-    if adapter.config.head == "learnt":
+def _fit(head: CosineHead, adapter: Adapter, moments: Moments, confidence: Confidence, floor: float = 0.0) -> Tensor:
+    config = adapter.config
+    if config.head == "learnt":
         return torch.ones_like(moments.counts)
-    return fit_whitened(head, moments, adapter.backbone.width, adapter.config.shrinkage, floor)
-
-
-def _best_log_scale(scores: Tensor, rows: Tensor) -> Tensor:
-    """Temperature scaling. Platt's smoothed targets keep the scale finite when no image is wrong."""
-    candidates, rivals = torch.linspace(0, 4.5, 91, device=scores.device), scores.shape[1] > 1
-    if not rivals:
-        return candidates.new_tensor(2.0)
-    doubt = 1 / (len(rows) + 2)
-    losses = [F.cross_entropy(scores * value.exp(), rows, label_smoothing=doubt) for value in candidates]
-    return candidates[torch.stack(losses).argmin()]
+    gain = chosen_gain(confidence.gain_losses, config)
+    return fit_whitened(head, moments, adapter.backbone.width, config.shrinkage, gain, floor)
 
 
 def _weighted_quantiles(values: Tensor, row_weights: Tensor, levels: Tensor) -> Tensor:

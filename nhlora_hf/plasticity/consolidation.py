@@ -34,6 +34,20 @@ class Consolidation:
     stability: list[float]
     flagged: bool  # equation 32
 
+    def fold_back(self, slot: int) -> dict[str, Any] | None:
+        """Merge the slot that has just trained with the nearest, if their images are of one domain.
+
+        Routing cannot tell such slots apart. No tolerance applies: the task's images show the drift, as after reuse.
+        """
+        spreads = self.block.slots
+        distances = {other: novelty(spreads[slot], spread) for other, spread in enumerate(spreads) if other != slot}
+        twin = min(distances, key=distances.__getitem__, default=None)
+        if twin is None or distances[twin] >= self.config.novelty_threshold:
+            return None
+        change = Change("merge_slots", max(slot, twin), min(slot, twin))
+        self._apply(change)
+        return {"block": self.bank.index, **vars(change), "shift": None, "kept": True}
+
     def run(self, feature_shift: Callable[[], float]) -> list[dict[str, Any]]:
         """Try each change that the rules allow, and undo those that move the features past the tolerance."""
         events: list[dict[str, Any]] = []

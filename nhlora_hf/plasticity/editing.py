@@ -52,6 +52,7 @@ def _merge(adapter: Adapter, memory: Memory, source: torch.Tensor, target: torch
     weight[target] = F.normalize(moments.counts[both][None] @ weight[both], dim=1)  # a learnt head has no other source
     memory.add_routing(target, moments.counts[source], [block.routing[source] for block in memory.blocks])
     moments.join(target, moments.counts[source], moments.means[source])
+    confidence.gain_losses[target] += confidence.gain_losses[source]
     row = int(source)
     add_scores(
         confidence, int(target), float(confidence.images[row]), confidence.quantiles[row], confidence.log_scale[row]

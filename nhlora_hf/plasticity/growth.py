@@ -105,7 +105,7 @@ class Growth:
         slot = self.decision.slot
         if slot is None or (self.decision.trains_core and self.core_share > 0.5):
             return self.block.routing.new_ones(len(self.block.routing))
-        return self.block.routing[:, slot]
+        return self.block.routing[:, slot].clone()
 
 
 def _between(start: LowRank, end: LowRank, shares: Tensor) -> LowRank:

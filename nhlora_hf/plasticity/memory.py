@@ -11,6 +11,7 @@ from nhlora_hf.errors import require, shortlist
 from nhlora_hf.plasticity.history import HORIZON, History
 from nhlora_hf.plasticity.moments import Moments
 from nhlora_hf.plasticity.planner import Planner
+from nhlora_hf.plasticity.prefix_gain import GAINS
 from nhlora_hf.plasticity.spread import Spread
 from nhlora_hf.tuner.adapter import Adapter
 from nhlora_hf.tuner.state import STATE_NAME
@@ -47,6 +48,7 @@ class Confidence:
     quantiles: Tensor  # [classes, QUANTILES] of the top cosine over its class's unit
     log_scale: Tensor  # [classes]: the best softmax scale, times the mean unit
     units: Tensor  # [classes], under the present head
+    gain_losses: Tensor  # [classes, GAINS]: their summed log loss under each gain of the prefix features
 
 
 @dataclass
@@ -117,7 +119,8 @@ class Memory:
         with torch.device(adapter.device):
             nowhere = Spread(0.0, 0.0, *torch.zeros(3, adapter.backbone.width))
             blocks = [BlockMemory([nowhere] * len(b.ranks), torch.zeros(classes, len(b.ranks))) for b in banks]
-            confidence = Confidence(*(torch.zeros(classes, *shape) for shape in [(), (QUANTILES,), (), ()]))
+            shapes = [(), (QUANTILES,), (), (), (len(GAINS),)]
+            confidence = Confidence(*(torch.zeros(classes, *shape) for shape in shapes))
             history = History.empty(len(banks))
         planner = Planner(len(banks)).to(adapter.device)
         return cls(Moments.empty(classes, features, adapter.device), confidence, blocks, history, planner, [])

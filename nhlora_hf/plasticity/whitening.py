@@ -7,16 +7,27 @@ from nhlora_hf.plasticity.moments import Moments
 from nhlora_hf.tuner.head import CosineHead
 
 
-def fit_whitened(head: CosineHead, moments: Moments, width: int, shrinkage: float, floor: float = 0.0) -> Tensor:
-    """Write the head's tensors. Returns each class's unit: how high its own images are expected to score.
+def scaled_covariance(
+    moments: Moments, width: int, shrinkage: float, prefix_gain: float, floor: float
+) -> tuple[Tensor, Tensor, float]:
+    """Each feature's gain, the covariance under it, and the ridge, which assumes a total variance of `floor` or more.
 
-    The ridge assumes a total variance of at least `floor`.
+    `prefix_gain` leaves the ridge as it is, so it amounts to a ridge of their own for the prefix features.
     """
-    head.gain = moments.gain(width)
+    gain, covariance = moments.gain(width), moments.covariance()
+    total = max(float(covariance.diagonal() @ gain.square()), floor)
+    ridge = max(shrinkage * total, 1e-6) / len(gain)  # with nothing to whiten, it leaves the plain cosine
+    gain[width:] *= prefix_gain
+    return gain, covariance.mul_(gain).mul_(gain[:, None]), ridge
+
+
+def fit_whitened(
+    head: CosineHead, moments: Moments, width: int, shrinkage: float, prefix_gain: float = 1.0, floor: float = 0.0
+) -> Tensor:
+    """Write the head's tensors. Returns each class's unit: how high its own images are expected to score."""
+    head.gain, covariance, ridge = scaled_covariance(moments, width, shrinkage, prefix_gain, floor)
     head.centre = moments.means.mean(dim=0) * (len(moments.means) > 1)
-    covariance = moments.covariance() * head.gain * head.gain[:, None]
     features, total = len(covariance), float(covariance.trace())
-    ridge = max(shrinkage * max(total, floor), 1e-6) / features  # with nothing to whiten, it leaves the plain cosine
     head.basis, rest = _leading_directions(covariance, len(head.basis), ridge)
     covariance.diagonal().add_(ridge)
     precision = torch.cholesky_inverse(torch.linalg.cholesky(covariance))

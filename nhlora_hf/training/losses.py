@@ -5,8 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def classification(logits: Tensor, labels: Tensor) -> Tensor:
-    return F.cross_entropy(logits, labels)
+def classification(logits: Tensor, labels: Tensor, margin: float = 0.0) -> Tensor:
+    """Cross-entropy, with each image's own logit lowered by `margin`."""
+    return F.cross_entropy(logits - margin * F.one_hot(labels, logits.shape[1]), labels)
 
 
 def distillation(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:

@@ -44,7 +44,7 @@ class Objective(nn.Module):
             own = TRAINING_SCALE * encoding["token"] @ F.normalize(self.rows, dim=1).T
             others = TRAINING_SCALE * encoding["token"] @ boundary.other_rows.T
             logits = own if boundary.local_loss else torch.cat([own, others], dim=1)
-            terms["classification"] = losses.classification(logits, labels)
+            terms["classification"] = losses.classification(logits, labels, TRAINING_SCALE * self.config.margin)
             if taught is not None:
                 targets = TRAINING_SCALE * taught[0] @ boundary.other_rows.T
                 terms["kd"] = losses.distillation(others, targets, self.config.kd_temperature)

@@ -26,8 +26,10 @@ PRESETS: dict[str, dict[str, Any]] = {
         "drift_compensation": False,
         "protect_shared_core": False,
         "prefix_features": False,
+        "merge_same_domain": False,
         "reuse_trains_slot": False,
         "router_temperature": 0.1,
+        "margin": 0.0,
         "kd_weight": 1.0,
         "feature_weight": 1.0,
         "orthogonality_weight": 0.1,
@@ -72,7 +74,7 @@ class NHLoraConfig(PeftConfig):
     dynamic_rank: bool = True
     consolidation: bool = True
 
-    # Departures 1 to 8 from the paper, then the one change to its actions.
+    # Departures 1 to 9 from the paper, then the one change to its actions.
     task_local_loss: bool = True
     head: Literal["calibrated", "learnt"] = "calibrated"
     router: Literal["centroid", "learnt", "none"] = "centroid"
@@ -81,8 +83,10 @@ class NHLoraConfig(PeftConfig):
     drift_compensation: bool = True
     protect_shared_core: bool = True
     prefix_features: bool = True
+    merge_same_domain: bool = True
     reuse_trains_slot: bool = True
 
+    margin: float = 0.2
     kd_weight: float = 0.3
     feature_weight: float = 0.3
     orthogonality_weight: float = 0.01
@@ -105,7 +109,8 @@ class NHLoraConfig(PeftConfig):
     consolidation_tolerance: float = 0.01
 
     prefix_grid: int = 2
-    shrinkage: float = 0.3
+    prefix_gain: float | None = None
+    shrinkage: float = 1.2
     reject_rate: float = 0.06
 
     format_version: int = FORMAT_VERSION
@@ -143,7 +148,8 @@ class NHLoraConfig(PeftConfig):
         check_range(self, "warmup_images min_train_images strong_retention", 1)
         check_range(self, "router_temperature kd_temperature novelty_threshold conflict_threshold shrinkage", 1e-6)
         check_range(self, " ".join(name for name in option_types() if name.endswith("_weight")), 0)
-        check_range(self, "merge_usage merge_stability prune_usage redundancy_threshold reject_rate", 0, 1)
+        check_range(self, "merge_usage merge_stability prune_usage redundancy_threshold reject_rate margin", 0, 1)
+        check_range(self, "prefix_gain", 0.01, 10)
         check_range(self, "consolidation_tolerance task_index", 0)
         require(self.target_modules, f"target_modules is empty; choose from {', '.join(ROLES)}")
         require_known(self.target_modules, ROLES, "target module")

@@ -5,6 +5,7 @@ import torch
 from peft import PeftModel
 
 from nhlora_hf import Task
+from nhlora_hf.plasticity.drift import Drift
 from nhlora_hf.tuner.adapter import Adapter
 from tests.support import tiny
 from tests.support.tiny import names, task
@@ -84,10 +85,30 @@ def test_a_stable_slot_that_all_classes_use_merges_into_the_core(tmp_path):
     assert (kept(entry), ranks(entry)) == (["merge_into_core"] * 2, [[0], [0]])
 
 
+def same_domain_twice():
+    return [task(RED), task(names("red", 8, start=8))]
+
+
 def test_redundant_slots_merge(tmp_path):
-    _, entry = learn(tmp_path, [task(RED), task(names("red", 8, start=8))], policy="always_open")
+    _, entry = learn(tmp_path, same_domain_twice(), policy="always_open", merge_same_domain=False)
     assert tiny.actions(entry) == ["open_new_slot"] * 2
     assert (kept(entry), ranks(entry)) == (["merge_slots"] * 2, [[2], [2]])
+
+
+@pytest.mark.parametrize(("merge", "slots"), [(True, 1), (False, 2)])
+def test_slots_of_one_domain_merge_however_their_weights_differ(tmp_path, merge, slots):
+    strict = {"redundancy_threshold": 1.0, "consolidation_tolerance": 0.0}
+    _, entry = learn(tmp_path, same_domain_twice(), policy="always_open", merge_same_domain=merge, **strict)
+    assert [len(block) for block in ranks(entry)] == [slots] * 2
+
+
+def test_old_classes_follow_the_whole_drift_of_a_merged_slot_and_none_of_another_domains(tmp_path, monkeypatch):
+    exposures, compensate = [], Drift.compensate
+    monkeypatch.setattr(Drift, "compensate", lambda self, share: exposures.append(share) or compensate(self, share))
+    tasks = [task(RED), task(names("blue")), task(names("red", 8, start=8))]
+    entry = tiny.trainer(tiny.adapted(policy="always_open"), tmp_path).train_stream(tasks)["tasks"][-1]
+    assert [len(block) for block in ranks(entry)] == [2, 2]
+    torch.testing.assert_close(exposures[-1][:12], torch.tensor([1.0] * 8 + [0.0] * 4), atol=0.01, rtol=0)
 
 
 def test_a_redundant_slot_that_no_class_needs_is_pruned(tmp_path):

@@ -14,6 +14,10 @@ def test_classification():
     assert losses.classification(t([[math.log(3), 0.0]]), t([0])) == pytest.approx(math.log(4 / 3))
 
 
+def test_the_margin_lowers_only_the_own_class():
+    assert losses.classification(t([[0.0, math.log(6)]]), t([1]), math.log(2)) == pytest.approx(math.log(4 / 3))
+
+
 def test_distillation_is_the_teachers_divergence_times_the_squared_temperature():
     student, teacher = t([[0.0, 0.0]]), t([[2 * math.log(3), 0.0]])  # 1/2 against 3/4, at temperature 2
     expected = 4 * (0.75 * math.log(1.5) + 0.25 * math.log(0.5))
