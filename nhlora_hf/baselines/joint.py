@@ -1,6 +1,7 @@
 """`lora` trained on all tasks at once: the ceiling. It is not continual, and not rehearsal-free."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -8,9 +9,26 @@ from nhlora_hf.baselines.lora import Lora
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.streams import Task
 from nhlora_hf.errors import require
+from nhlora_hf.fields import check_range
+from nhlora_hf.methods.heads import DEFAULTS
+from nhlora_hf.methods.method import Inputs
+from nhlora_hf.training.losses import classification
+from nhlora_hf.tuner.head import TRAINING_SCALE
 
 
 class Joint(Lora):
+    @dataclass
+    class Options(Lora.Options):
+        margin: float = DEFAULTS.margin
+
+        def __post_init__(self) -> None:
+            super().__post_init__()
+            check_range(self, "margin", 0, 1)
+
+    def losses(self, inputs: Inputs, labels: Tensor) -> dict[str, Tensor]:
+        logits = self.task_logits(self.token(inputs))
+        return {"classification": classification(logits, labels, TRAINING_SCALE * self.options.margin)}
+
     def arrange(self, stream: Iterable[Task]) -> Iterable[Task]:
         tasks = list(stream)
         tests = [task.test for task in tasks if task.test]

@@ -55,7 +55,7 @@ class Adaptation:
         adapter, config = self.adapter, self.adapter.config
         trusted = trust(len(self.feed.classes), self.warm.error_rate)
         for growth, gate, mask in zip(self.growths, self.signals()[:, SIGNALS.index("gate")], masks, strict=True):
-            growth.settle(gate, mask, len(self.feed), config.damping, trusted)
+            growth.settle(gate, mask, len(self.feed), config, trusted)
         indices = self.feed.balanced_sample(config.warmup_images)
         sample = encode_sample(adapter, self.feed, indices)
         spreads = zip(self.survey.spreads, self.warm.sample.spreads(), sample.spreads(), strict=True)

@@ -11,6 +11,7 @@ from nhlora_hf.plasticity.memory import BlockMemory
 from nhlora_hf.plasticity.plan import EXPAND, Decision
 from nhlora_hf.plasticity.spread import Spread, floored
 from nhlora_hf.tuner.bank import Bank, LowRank
+from nhlora_hf.tuner.config import NHLoraConfig
 
 ENOUGH_CLASSES = 8
 ENOUGH_ERRORS = 0.1
@@ -56,9 +57,9 @@ class Growth:
         self.stability = [1.0] * len(bank.ranks)
         self.learnt_rank: float | None = None
 
-    def settle(self, gate: Tensor, mask: Tensor, images: int, damping: bool, trusted: float) -> None:
+    def settle(self, gate: Tensor, mask: Tensor, images: int, config: NHLoraConfig, trusted: float) -> None:
         """Keep the ranks that `mask` leaves on, and of each change its share of the images served, times `trusted`."""
-        values, start, slot = self.bank.read(), self.start, self.decision.slot
+        values, start, slot, damping = self.bank.read(), self.start, self.decision.slot, config.damping
         if self.decision.trains_core:
             share = self.core_share * trusted if damping else 1.0
             values.core = _between(start.core, values.core, gate.new_full(values.core[0][0].shape[:1], share))
@@ -68,7 +69,8 @@ class Growth:
             kept = mask > 0.5
             self._measure(slot, lowrank.take(values.slots[slot], kept))
             served = 0 if self.opened or not damping else self.block.slots[slot].images
-            shares = torch.full_like(mask, images / (images + served))
+            counted = max(images, config.damping_images)  # a small task has already taken few steps
+            shares = torch.full_like(mask, counted / (counted + served))
             if self.decision.action == EXPAND:
                 shares[self.old_ranks :] = 1
             if damping:

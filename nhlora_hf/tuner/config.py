@@ -99,6 +99,7 @@ class NHLoraConfig(PeftConfig):
 
     warmup_images: int = 96
     min_train_images: int = 16
+    damping_images: int = 300
     novelty_threshold: float = 0.15
     conflict_threshold: float = 0.25
 
@@ -145,7 +146,7 @@ class NHLoraConfig(PeftConfig):
         check_range(self, "r_min", 1, self.r_max)
         check_range(self, "max_slots top_k", 1, 128)
         check_range(self, "prefix_grid", 1, 4)
-        check_range(self, "warmup_images min_train_images strong_retention", 1)
+        check_range(self, "warmup_images min_train_images damping_images strong_retention", 1)
         check_range(self, "router_temperature kd_temperature novelty_threshold conflict_threshold shrinkage", 1e-6)
         check_range(self, " ".join(name for name in option_types() if name.endswith("_weight")), 0)
         check_range(self, "merge_usage merge_stability prune_usage redundancy_threshold reject_rate margin", 0, 1)

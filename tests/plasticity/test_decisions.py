@@ -140,13 +140,15 @@ def test_a_tiny_first_task_does_not_fix_the_core_for_good(tmp_path):
     assert float(Adapter(model).state.tensors["block.1.core_images"]) == 16 + 96
 
 
-def test_damping_keeps_the_tasks_share_of_the_images(tmp_path):
+@pytest.mark.parametrize(("at_least", "share"), [(16, 48 / (96 + 48)), (288, 3 / 4)])
+def test_damping_keeps_the_tasks_share_of_the_images(tmp_path, at_least, share):
     slots = {}
     for damping in (True, False):
-        model, _ = learn(tmp_path / str(damping), [task(RED), task(names("red", start=8))], damping=damping)
+        model = tiny.adapted(damping=damping, damping_images=at_least)
+        tiny.trainer(model, tmp_path / f"{damping}/run").train_stream([task(RED), task(names("red", start=8))])
         slots[damping] = Adapter(model).banks[0].slot(0)[0][1]
     start = Adapter(PeftModel.from_pretrained(tiny.backbone(), tmp_path / "True/run/task-001")).banks[0].slot(0)[0][1]
-    torch.testing.assert_close(slots[True] - start, (slots[False] - start) * 48 / (96 + 48))
+    torch.testing.assert_close(slots[True] - start, (slots[False] - start) * share)
 
 
 @pytest.mark.parametrize(("noise", "share"), [(5, 2 / 8), (250, 1)])
