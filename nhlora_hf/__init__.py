@@ -1,7 +1,9 @@
 """NH-LoRA for Hugging Face. Importing the package registers the tuner with PEFT."""
 
 from nhlora_hf import baselines as _baselines  # noqa: F401
+from nhlora_hf import representation as _representation  # noqa: F401
 from nhlora_hf.classifier.classifier import Classifier
+from nhlora_hf.data.same_classes import data_incremental, rotated
 from nhlora_hf.data.streams import Task, by_task_column, class_incremental
 from nhlora_hf.errors import NHLoraError, TrainingInterruptedError
 from nhlora_hf.hub.publish import push
@@ -32,8 +34,10 @@ __all__ = [
     "begin_task",
     "by_task_column",
     "class_incremental",
+    "data_incremental",
     "end_task",
     "get_method",
     "push",
     "register_method",
+    "rotated",
 ]

@@ -1,8 +1,9 @@
-"""The few collectives that a task boundary needs. With one process they do nothing."""
+"""The few collectives that learning needs. With one process they do nothing."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -21,6 +22,25 @@ def sum_over_processes(*tensors: Tensor) -> None:
     if world_size() > 1:
         for tensor in tensors:
             dist.all_reduce(tensor)
+
+
+def gather(rows: Tensor) -> Tensor:
+    """All processes' rows, of which each has as many. A loss on them gives DDP the gradient of one large batch."""
+    return _Gather.apply(rows) if world_size() > 1 else rows
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, rows: Tensor) -> Tensor:
+        parts = [torch.empty_like(rows, memory_format=torch.contiguous_format) for _ in range(world_size())]
+        dist.all_gather(parts, rows.contiguous())
+        return torch.cat(parts)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        gradient = gradient.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(gradient)
+        return gradient.chunk(world_size())[rank()]
 
 
 def on_main_process(action: Callable[[], T]) -> T:

@@ -18,6 +18,7 @@ from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.feed import preprocess
 from nhlora_hf.data.images import Source, open_image
 from nhlora_hf.data.sources import load_examples
+from nhlora_hf.data.streams import Task
 from nhlora_hf.errors import require, shortlist
 from nhlora_hf.evaluation.class_report import class_report, got_worse
 from nhlora_hf.hub.download import fetch_adapter
@@ -99,6 +100,7 @@ class Classifier:
         output_dir: str | Path,
         *,
         replace: bool = False,
+        unlabeled: bool = False,
         hold_back: bool = True,
         skip_unreadable: bool = False,
         image_column: str | None = None,
@@ -108,8 +110,9 @@ class Classifier:
         """Learn one task and save the adapter. `training` takes `ContinualArguments`. Returns the task's record."""
         adapter = self._adapter("learn")
         require_free(Path(output_dir))
-        examples = load_examples(data, ["train"], image_column, label_column, skip_unreadable)
-        learn(self.model, self.processor, examples, Path(output_dir), replace, hold_back, training)
+        examples = load_examples(data, ["train"], image_column, label_column, skip_unreadable, unlabeled)
+        task = Task(examples, replace=replace, unlabeled=unlabeled)
+        learn(self.model, self.processor, task, Path(output_dir), hold_back and not unlabeled, training)
         return adapter.state.log[-1]
 
     def predict(self, images: Iterable[Source], *, top_k: int = 1, reject: bool = False) -> list[Prediction]:

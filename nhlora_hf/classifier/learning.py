@@ -1,5 +1,6 @@
 """One round of `learn`: a run of a single task, in a hidden folder beside the adapter that it becomes."""
 
+import dataclasses
 import shutil
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,6 @@ from typing import Any
 from peft import PeftModel
 
 from nhlora_hf.classifier.held_back import FRACTION, MAX_PER_CLASS, HeldBackCheck
-from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.streams import Task
 from nhlora_hf.distributed import on_main_process
 from nhlora_hf.errors import require
@@ -20,9 +20,8 @@ from nhlora_hf.training.trainer import ContinualTrainer
 def learn(
     model: PeftModel,
     processor: Any,
-    examples: Examples,
+    task: Task,
     output_dir: Path,
-    replace: bool,
     hold_back: bool,
     training: dict[str, Any],
 ) -> None:
@@ -30,7 +29,7 @@ def learn(
     work = output_dir.with_name(f".{output_dir.name}.learning")
     args = ContinualArguments(str(work), **training)
     require(args.hub_model_id or not args.push_to_hub, "push_to_hub needs hub_model_id, the repository to push to")
-    kept, held = examples.hold_out(FRACTION * hold_back, args.seed, MAX_PER_CLASS)
+    kept, held = task.train.hold_out(FRACTION * hold_back, args.seed, MAX_PER_CLASS)
     if not args.resume:
         with RunFolder(work).locked():
             on_main_process(lambda: _empty(work))
@@ -39,9 +38,9 @@ def learn(
         args,
         processing_class=processor,
         callbacks=[HeldBackCheck(held)] if held else [],
-        run_config={"data_fingerprint": examples.fingerprint, "replace": replace, "hold_back": hold_back},
+        run_config={"data_fingerprint": task.train.fingerprint, "replace": task.replace, "hold_back": hold_back},
     )
-    results = trainer.train_task(Task(kept, replace=replace))
+    results = trainer.train_task(dataclasses.replace(task, train=kept))
 
     def deliver() -> None:
         require_free(output_dir)

@@ -52,7 +52,9 @@ def _parser() -> argparse.ArgumentParser:
 
     sub = command(own_images.learn, "learn one task from your images")
     sub.add_argument("data", help=DATA)
-    sub.usage = "nhlora learn data --output_dir DIR [--adapter A | --base_model M] [--replace] [--key value]"
+    sub.usage = (
+        "nhlora learn data --output_dir DIR [--adapter A | --base_model M] [--replace | --unlabeled] [--key value]"
+    )
 
     sub = command(own_images.predict, "label files or folders", adapter=True, reports=True)
     sub.add_argument("paths", nargs="+", type=Path)

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from nhlora_hf.distributed import rank
 from nhlora_hf.evaluation.metrics import METRICS
+from nhlora_hf.evaluation.task_probes import TASK_IL
 from nhlora_hf.text import printable
 from nhlora_hf.training.run_folder import SECOND_HEAD
 
@@ -62,6 +63,13 @@ def show_run(results: dict[str, Any]) -> None:
     for metric in METRICS:
         second = f" (calibrated head: {percent(results[SECOND_HEAD][metric.key])})" if SECOND_HEAD in results else ""
         say(f"{metric.key}: {percent(results[metric.key])}{second}")
+    if tasks and tasks[-1]["scored_by"] == "knn":
+        say("the method has no classifier, so those are the figures of a kNN probe on all images seen")
+    if TASK_IL in results:
+        say(f"Task-IL, where the task is given: {percent(results[TASK_IL]['final_accuracy'])}")
+    keys = ["final_accuracy", "forgetting", "forward_transfer", "backbone_accuracy"]
+    if rows := [[name, *(percent(probe[key]) for key in keys)] for name, probe in results.get("probes", {}).items()]:
+        table("Probes on the features, in percent", ["probe", *keys], rows)
 
 
 def show_classes(title: str, report: dict[str, Any]) -> None:

@@ -25,6 +25,7 @@ GOT_WORSE = 3  # exit status
 class LearnKeys:
     adapter: str | None = None
     replace: bool = False
+    unlabeled: bool = False
     hold_back: bool = True
 
 
@@ -33,6 +34,7 @@ def learn(options: argparse.Namespace, flags: list[str]) -> int:
     settings.require_only(LearnKeys, ModelKeys, ColumnKeys, ContinualArguments)
     keys, model, training = LearnKeys(**settings.given(LearnKeys)), settings.given(ModelKeys), settings.training()
     require("output_dir" in training, "pass --output_dir, the folder for the new adapter")
+    require(keys.adapter or not keys.unlabeled, "--unlabeled adapts the classes of an adapter; pass --adapter")
     if keys.adapter is None:
         fresh = ModelKeys(**model)
         classifier = Classifier.create(fresh.base_model, image_size=fresh.image_size, config=fresh.config())
@@ -41,13 +43,16 @@ def learn(options: argparse.Namespace, flags: list[str]) -> int:
         require(not fixed, f"an adapter keeps its own {shortlist(fixed)}; leave that out, or start without --adapter")
         classifier = Classifier.load(keys.adapter, base_model=model.get("base_model"))
     columns = settings.given(ColumnKeys)
-    entry = classifier.learn(options.data, replace=keys.replace, hold_back=keys.hold_back, **columns, **training)
+    kind: dict[str, Any] = {"replace": keys.replace, "unlabeled": keys.unlabeled, "hold_back": keys.hold_back}
+    entry = classifier.learn(options.data, **kind, **columns, **training)
 
     if entry.get("held_back"):
         show_classes("On images held back from training, which were learnt afterwards", entry["held_back"])
     checked = (entry.get("held_back") or {}).get("classes", {})
     if unchecked := [name for name in entry["classes"] if name not in checked]:
         say(f"not checked, as no image was held back: {shortlist(unchecked)}")
+    if keys.unlabeled:
+        say("nothing could be checked without labels: use `evaluate --against` on a few labelled images")
     say(f"planner: {what_was_done(entry)}")
     say(f"saved {training['output_dir']}: {len(classifier.classes)} classes, {entry['new_classes']} of them new")
     return 0

@@ -57,6 +57,7 @@ class StreamKeys:
     eval_split: str | None = None
     validation_fraction: float | None = None
     num_tasks: int | None = None
+    same_classes: Literal["shares", "rotations"] | None = None
     num_classes: int | None = None
     first_task_classes: int | None = None
     class_order_seed: int | None = 1993
@@ -71,8 +72,9 @@ class StreamKeys:
         if self.task_column is None:
             require(self.num_tasks is not None, "set num_tasks, or task_column")
             require(self.task_order is None, "task_order needs task_column")
+            require(not (self.same_classes and self.first_task_classes), "same_classes excludes first_task_classes")
         else:
-            for key in ("num_tasks", "num_classes", "first_task_classes", "class_order"):
+            for key in ("num_tasks", "num_classes", "first_task_classes", "class_order", "same_classes"):
                 require(getattr(self, key) is None, f"task_column decides the tasks; leave out {key}")
 
 

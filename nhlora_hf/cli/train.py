@@ -16,6 +16,7 @@ from nhlora_hf.classifier.base_model import load_backbone, whole_image_processor
 from nhlora_hf.cli.output import say, show_run
 from nhlora_hf.cli.settings import ColumnKeys, ImageKeys, ModelKeys, Settings, StreamKeys
 from nhlora_hf.data.pilot import CropAndFlip, centre_crop_processor
+from nhlora_hf.data.same_classes import data_incremental, rotated
 from nhlora_hf.data.sources import load_splits
 from nhlora_hf.data.streams import Data, Task, by_task_column, class_incremental
 from nhlora_hf.locations import public_name
@@ -98,10 +99,14 @@ def read_stream(settings: Settings, data: Data | None = None) -> list[Task]:
         return {name: (vars(columns) | vars(keys))[name] for name in names.split()}
 
     shared = pick("image_column label_column eval_split validation_fraction max_train_per_class max_eval_per_class")
+    by_class = pick("num_classes first_task_classes class_order_seed class_order") | shared
+    num_tasks = keys.num_tasks or 0
     if keys.task_column:
         stream = by_task_column(data, **pick("task_column task_order"), **shared)
     else:
-        own = pick("num_tasks num_classes first_task_classes class_order_seed class_order")
-        stream = class_incremental(data, **own, **shared)
+        stream = class_incremental(data, 1 if keys.same_classes else num_tasks, **by_class)
     skip = columns.skip_unreadable
-    return [Task(task.train.readable(skip), task.test and task.test.readable(skip), task.name) for task in stream]
+    stream = [Task(task.train.readable(skip), task.test and task.test.readable(skip), task.name) for task in stream]
+    if keys.same_classes == "rotations":
+        return rotated(stream[0], num_tasks, keys.class_order_seed)
+    return data_incremental(stream[0], num_tasks) if keys.same_classes else stream

@@ -18,6 +18,7 @@ from nhlora_hf.errors import require, require_known, shortlist
 
 # The description of a data set that was made from files which all decoded.
 DECODED_ONCE = "nhlora: all images are readable"
+UNLABELED = "(none)"
 
 
 def class_name(value: object) -> str:
@@ -68,6 +69,15 @@ class _Sources(Sequence[Any]):
         return image.get("bytes") or image.get("path") or b""
 
 
+def _image_sources(dataset: datasets.Dataset, column: str | None) -> _Sources:
+    require(isinstance(dataset, datasets.Dataset), f"expected a datasets.Dataset, not {type(dataset).__name__}")
+    images = [name for name, feature in dataset.features.items() if isinstance(feature, datasets.Image)]
+    column = column or _only(images, dataset, "image_column")
+    require_known([column], dataset.column_names, "column")
+    require(column in images, f"column {column!r} holds no images; cast it to datasets.Image()")
+    return _Sources(dataset, column)
+
+
 class _Joined(Sequence[Any]):
     def __init__(self, parts: Sequence["Examples"]) -> None:
         self.places = [(part.sources, row) for part in parts for row in part.rows]
@@ -96,16 +106,17 @@ class Examples:
         ignore: Collection[str] = (),
     ) -> Self:
         """Columns are inferred when only one fits."""
-        require(isinstance(dataset, datasets.Dataset), f"expected a datasets.Dataset, not {type(dataset).__name__}")
+        sources = _image_sources(dataset, image_column)
         features = {name: feature for name, feature in dataset.features.items() if name not in ignore}
-        images = [name for name, feature in features.items() if isinstance(feature, datasets.Image)]
-        image_column = image_column or _only(images, dataset, "image_column")
-        require_known([image_column], dataset.column_names, "column")
-        require(image_column in images, f"column {image_column!r} holds no images; cast it to datasets.Image()")
         labelled = [name for name, feature in features.items() if isinstance(feature, datasets.ClassLabel)]
         labelled = labelled or [name for name, feature in features.items() if _holds_names(feature)]
         labels, order = column_values(dataset, label_column or _only(labelled, dataset, "label_column"))
-        return cls(_Sources(dataset, image_column), list(range(len(labels))), labels, order)
+        return cls(sources, list(range(len(labels))), labels, order)
+
+    @classmethod
+    def unlabeled(cls, dataset: datasets.Dataset, image_column: str | None = None) -> Self:
+        sources = _image_sources(dataset, image_column)
+        return cls(sources, list(range(len(sources))), [UNLABELED] * len(sources), [UNLABELED])
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:

@@ -25,6 +25,15 @@ def require_one_size(processor: Any) -> None:
     require(len(shapes) == 1, "the image processor must give every image one size; set its height and width")
 
 
+def balanced_sample(labels: Tensor, size: int) -> Tensor:
+    """Up to `size` indices, drawn from the classes in turn; the same in every process."""
+    shuffled = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
+    grouped = shuffled[labels[shuffled].argsort(stable=True)]
+    counts = labels.bincount()
+    turn = torch.arange(len(labels)) - (counts.cumsum(0) - counts)[labels[grouped]]
+    return grouped[turn.argsort(stable=True)[:size]]
+
+
 class FrozenPart(Protocol):
     """The part of a model that no learning changes."""
 
@@ -85,12 +94,7 @@ class Feed:
             yield Batch(positions.to(device), labels, prefix, self.frozen.layout(prefix, self._height))
 
     def balanced_sample(self, size: int) -> Tensor:
-        """Up to `size` indices, drawn from the classes in turn; the same in every process."""
-        shuffled = torch.randperm(len(self), generator=torch.Generator().manual_seed(0))
-        grouped = shuffled[self.labels[shuffled].argsort(stable=True)]
-        counts = self.labels.bincount()
-        turn = torch.arange(len(self)) - (counts.cumsum(0) - counts)[self.labels[grouped]]
-        return grouped[turn.argsort(stable=True)[:size]]
+        return balanced_sample(self.labels, size)
 
     def _fill(self, first: Tensor) -> Tensor:
         cache = torch.empty(len(self), *first.shape, dtype=first.dtype)

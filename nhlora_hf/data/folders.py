@@ -6,7 +6,7 @@ from pathlib import Path
 
 import datasets
 
-from nhlora_hf.data.examples import DECODED_ONCE, class_name
+from nhlora_hf.data.examples import DECODED_ONCE, UNLABELED, class_name
 from nhlora_hf.data.images import open_image, pixel_digests
 from nhlora_hf.errors import require, shortlist
 
@@ -57,6 +57,16 @@ def read_class_folders(root: Path, skip_unreadable: bool) -> datasets.Dataset:
         labels += [class_name(folder.name)] * len(files)
     require(paths, f"no images in class folders under {root}; put each class's images in a subfolder named after it")
     _warn_of_loose_files(root)
+    return _read_files(root, paths, labels, skip_unreadable)
+
+
+def read_unlabeled(root: Path, skip_unreadable: bool) -> datasets.Dataset:
+    """Every file, at any depth."""
+    paths = list(map(str, files_under(root)))
+    return _read_files(root, paths, [UNLABELED] * len(paths), skip_unreadable)
+
+
+def _read_files(root: Path, paths: list[str], labels: list[str], skip_unreadable: bool) -> datasets.Dataset:
     digests = pixel_digests(lambda position: open_image(paths[position]), len(paths), skip_unreadable)
     require(digests, f"no readable image under {root}")
     # Ordered by content, so that file names and nesting cannot change a result.

@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 from transformers import BitImageProcessorPil
 
-AREA, RATIO, ATTEMPTS = (0.05, 1.0), 4 / 3, 10
+RATIO, ATTEMPTS = 4 / 3, 10
 
 
 def centre_crop_processor(size: int) -> Any:
@@ -22,10 +22,10 @@ def centre_crop_processor(size: int) -> Any:
     )
 
 
-def random_box(width: int, height: int) -> tuple[int, int, int, int]:
-    """5% to 100% of the area, with sides from 3:4 to 4:3. Drawn from torch's generator, which checkpoints keep."""
+def random_box(width: int, height: int, least: float = 0.05) -> tuple[int, int, int, int]:
+    """At `least` this share of the area, with sides from 3:4 to 4:3. From torch's generator, which checkpoints keep."""
     for share, tilt, across, down in torch.rand(ATTEMPTS, 4).tolist():
-        area, ratio = width * height * (AREA[0] + share * (AREA[1] - AREA[0])), RATIO ** (2 * tilt - 1)
+        area, ratio = width * height * (least + share * (1 - least)), RATIO ** (2 * tilt - 1)
         wide, high = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
         if 0 < wide <= width and 0 < high <= height:
             left, top = int(across * (width - wide + 1)), int(down * (height - high + 1))

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from nhlora_hf.data.examples import Examples
-from nhlora_hf.data.folders import SPLITS, files_under, read_class_folders, split_folders
+from nhlora_hf.data.folders import SPLITS, files_under, read_class_folders, read_unlabeled, split_folders
 from nhlora_hf.errors import NHLoraError, first_line, require, require_known
 from nhlora_hf.locations import require_hub_id
 
@@ -35,7 +35,9 @@ class _Splits(Mapping[str, datasets.Dataset]):
         return len(self._readers)
 
 
-def load_splits(source: str | Path, skip_unreadable: bool = False) -> Mapping[str, datasets.Dataset]:
+def load_splits(
+    source: str | Path, skip_unreadable: bool = False, unlabeled: bool = False
+) -> Mapping[str, datasets.Dataset]:
     root = Path(source).expanduser()
     if not root.exists():
         require_hub_id(str(source), "data")
@@ -54,8 +56,8 @@ def load_splits(source: str | Path, skip_unreadable: bool = False) -> Mapping[st
             tables[next((SPLITS[word] for word in words if word in SPLITS), "train")].append(path)
     if tables:
         return _Splits({name: partial(_read_parquet, paths) for name, paths in tables.items()})
-    folders = split_folders(root)
-    return _Splits({name: partial(read_class_folders, folder, skip_unreadable) for name, folder in folders.items()})
+    read = read_unlabeled if unlabeled else read_class_folders
+    return _Splits({name: partial(read, folder, skip_unreadable) for name, folder in split_folders(root).items()})
 
 
 def load_examples(
@@ -64,14 +66,16 @@ def load_examples(
     image_column: str | None,
     label_column: str | None,
     skip_unreadable: bool,
+    unlabeled: bool = False,
 ) -> Examples:
     """The first of `splits` that `data` has, with every image known to be readable."""
     if not isinstance(data, datasets.Dataset):
-        found = load_splits(data, skip_unreadable)
+        found = load_splits(data, skip_unreadable, unlabeled)
         split = next((name for name in splits if name in found), splits[0])
         require_known([split], found, "split")
         data = found[split]
-    return Examples.of(data, image_column, label_column).readable(skip_unreadable)
+    examples = Examples.unlabeled(data, image_column) if unlabeled else Examples.of(data, image_column, label_column)
+    return examples.readable(skip_unreadable)
 
 
 def _read_parquet(paths: list[Path]) -> datasets.Dataset:

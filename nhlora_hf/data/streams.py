@@ -18,15 +18,20 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Task:
-    """One round of learning. With `replace`, its classes forget what earlier tasks taught them."""
+    """One round of learning. With `replace`, its classes forget what earlier tasks taught them.
+
+    With `unlabeled`, the labels of `train` are never read, and NH-LoRA adapts the classes that it knows to its images.
+    """
 
     train: Examples
     test: Examples | None = None
     name: str | None = None
     replace: bool = False
+    unlabeled: bool = False
 
     def __post_init__(self) -> None:
         require(len(self.train), f"{self.name or 'the task'} has no training images")
+        require(not (self.replace and self.unlabeled), "replace needs labels, to know which classes to forget")
 
     @classmethod
     def from_dataset(
@@ -38,13 +43,17 @@ class Task:
         label_column: str | None = None,
         name: str | None = None,
         replace: bool = False,
+        unlabeled: bool = False,
     ) -> Self:
         tested = None if test is None else Examples.of(test, image_column, label_column)
-        return cls(Examples.of(train, image_column, label_column), tested, name, replace)
+        taught = (
+            Examples.unlabeled(train, image_column) if unlabeled else Examples.of(train, image_column, label_column)
+        )
+        return cls(taught, tested, name, replace, unlabeled)
 
     @property
     def classes(self) -> list[str]:
-        return self.train.classes
+        return [] if self.unlabeled else self.train.classes
 
 
 def class_incremental(

@@ -43,24 +43,31 @@ class TaskTests:
         rows = self._rows()
         return [LabelledPixels(examples, self.processor, rows) for examples in self._examples.values()]
 
-    def accuracies(self, tasks: int) -> list[list[float | None]]:
-        """For each head, over all classes seen and with no task id; None where a test set is absent or gone."""
+    def accuracies(self, classes: list[list[str]]) -> list[list[float | None]]:
+        """For each head, over all classes seen and with no task id; then the first head's, among each task's `classes`.
+
+        None where a test set is absent or gone.
+        """
         self._examples = {position: examples for position, examples in self._examples.items() if examples.exist()}
-        absent: list[Any] = [None] * self.scored.heads
+        absent: list[Any] = [None] * (self.scored.heads + 1)
         with measuring(self.scored.model):
-            scores = [self._accuracy(position) if position in self._examples else absent for position in range(tasks)]
+            scores = [self._accuracy(at, own) if at in self._examples else absent for at, own in enumerate(classes)]
         return [list(head) for head in zip(*scores, strict=True)]
 
-    def _accuracy(self, position: int) -> list[float]:
+    def _accuracy(self, position: int, classes: list[str]) -> list[float]:
         scored = self.scored
         if position not in self._feeds:
             left = self.budget - sum(feed.gigabytes for feed in self._feeds.values())
             self._feeds[position] = Feed(scored.frozen, self._examples[position], self.processor, self.batch_size, left)
         feed, row, device = self._feeds[position], self._rows(), scored.frozen.device
         rows = torch.tensor([row[name] for name in feed.classes], device=device)
-        correct = torch.zeros(scored.heads, dtype=torch.long, device=device)
+        given = {*classes, *feed.classes}
+        foreign = torch.tensor([name not in given for name in row], device=device)
+        correct = torch.zeros(scored.heads + 1, dtype=torch.long, device=device)
         for batch in feed.batches():
-            correct += (scored.logits(batch).argmax(dim=2) == rows[batch.labels]).sum(dim=1)
+            logits = scored.logits(batch)
+            logits = torch.cat([logits, logits[:1].masked_fill(foreign, -torch.inf)])
+            correct += (logits.argmax(dim=2) == rows[batch.labels]).sum(dim=1)
         sum_over_processes(correct)
         return [count / len(feed) for count in correct.tolist()]
 
@@ -74,4 +81,4 @@ class TaskTests:
         pixels = torch.stack([preprocess(self.processor, image) for image in images])
         scored = self.scored
         with measuring(scored.model):
-            return inference_time_ratio(scored.model, scored.bare_backbone, pixels.to(scored.frozen.device))
+            return inference_time_ratio(scored.answer, scored.bare_backbone, pixels.to(scored.frozen.device))

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -36,6 +36,7 @@ class MethodConfig(TypedDict):
 class MethodState:
     log: list[Any]
     tensors: dict[str, Tensor]
+    replay: dict[str, Tensor] = field(default_factory=dict)
 
 
 def is_memory(key: str) -> bool:
@@ -82,6 +83,8 @@ def restore(method: Method, state: MethodState) -> None:
         for entry in state.log:
             method.admit(entry["classes"])
             method.log = [*method.log, entry]
+        method.take_shape(state.log, state.tensors)
+    method.replay = dict(state.replay)
     live, stored = method.tensors(), state.tensors
 
     def fits(key: str) -> bool:

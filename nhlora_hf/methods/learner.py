@@ -21,7 +21,11 @@ from nhlora_hf.training.learner import Learner, base_settings, learner_of
 
 
 class MethodCallback(LessonCallback):
-    begin, end = staticmethod(MethodLesson), staticmethod(MethodLesson.finish)
+    end = staticmethod(MethodLesson.finish)
+
+    @staticmethod
+    def begin(method: Method, *args: Any, **kwargs: Any) -> MethodLesson:
+        return (method.lesson or MethodLesson)(method, *args, **kwargs)
 
 
 class MethodLearner(Learner):
@@ -31,7 +35,8 @@ class MethodLearner(Learner):
     def __init__(self, method: Method) -> None:
         self.model = self.frozen = method
         self._heads = [name for name in ("head", "calibrated") if getattr(method, name) is not None]
-        self.heads = len(self._heads)
+        self.heads, self.backbone = len(self._heads), method.backbone
+        self.needs_probe = not method.has_classifier and method.options.head != "calibrated"
 
     @property
     def classes(self) -> list[str]:
@@ -55,15 +60,25 @@ class MethodLearner(Learner):
     def logits(self, batch: Batch) -> Tensor:
         return self.model.logits(batch.prefix, self.heads)
 
+    def features(self, prefix: Tensor) -> Tensor:
+        return self.model.features(self.model.unpack(prefix))
+
+    def replay(self) -> dict[str, Tensor]:
+        return self.model.replay
+
+    def keeps_images(self) -> int:
+        return self.model.keeps_images()
+
     def sizes(self) -> list[dict[str, int]]:
-        counts = dict.fromkeys([*self._heads, ""], 0)
+        heads = ["probe"] * self.needs_probe + self._heads
+        counts = dict.fromkeys([*heads, ""], 0)
         for key, tensor in self.model.tensors().items():
             owner = key.partition(".")[0]
             counts[owner if owner in counts else ""] += tensor.numel() * (not is_memory(key))
         rank = self.model.active_rank()
         return [
             {"parameters_stored": counts[""] + counts[head], "head_parameters": counts[head], "active_rank": rank}
-            for head in self._heads
+            for head in heads
         ]
 
     @contextmanager
@@ -80,7 +95,8 @@ class MethodLearner(Learner):
         return self.model.log[-1]
 
     def snapshot(self) -> MethodState:
-        return MethodState(self.model.log, {key: tensor.clone() for key, tensor in self.model.tensors().items()})
+        tensors, replay = ({key: t.clone() for key, t in own.items()} for own in (self.model.tensors(), self.replay()))
+        return MethodState(self.model.log, tensors, replay)
 
     def restore(self, snapshot: MethodState) -> None:
         restore(self.model, snapshot)

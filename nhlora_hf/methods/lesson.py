@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from nhlora_hf.data.feed import Batch, Feed, require_one_size
 from nhlora_hf.data.streams import Task
@@ -34,6 +34,7 @@ class MethodLesson(BaseLesson):
     ) -> None:
         super().__init__()
         require(not task.replace, "only NH-LoRA can replace what it knows of a class")
+        require(not task.unlabeled, "only NH-LoRA can learn a task that is marked unlabeled")
         require_one_size(processor)
         self.method, self.task, self._held = method, task, len(method.classes)
         with measuring(method), torch.random.fork_rng(devices=[]):
@@ -44,12 +45,21 @@ class MethodLesson(BaseLesson):
             follows_drift = method.drifts and method.calibrated is not None and method.log
             self.before = self._tokens() if follows_drift else None
             self.rows = method.admit(task.classes)
-            weights = list(method.trainable())
-            self.trains = bool(weights)
-            method.objective = self._task_head() if weights else None
+            self.dataset = TrainingItems(self.feed, transform)
+            weights = self._open()
+        self.trains = bool(weights)
         for weight in weights:
             weight.requires_grad_()
-        self.dataset = TrainingItems(self.feed, transform)
+
+    def _open(self) -> list[nn.Parameter]:
+        """Set the method's `objective`. Returns what trains beside it."""
+        weights = list(self.method.trainable())
+        self.method.objective = self._task_head() if weights else None
+        return weights
+
+    def _close(self) -> dict[str, Any]:
+        """After training, before the heads learn. Returns fields for the task's log entry."""
+        return {}
 
     def _tokens(self, see: Callable[[Batch, Tensor], None] | None = None) -> Tensor:
         tokens = torch.zeros(len(self.feed), self.method.width, device=self.method.device)
@@ -105,6 +115,7 @@ class MethodLesson(BaseLesson):
         method, task = self.method, self.task
         self.mean_losses()
         with measuring(method):
+            details = self._close()
             if method.calibrated is not None:
                 tokens = self._calibrate()
             else:
@@ -125,7 +136,7 @@ class MethodLesson(BaseLesson):
         }
         self.abandon()
         own = fingerprint(len(method.log) + 1, method.classes, method.tensors())
-        method.log = [*method.log, entry | {"fingerprint": own}]
+        method.log = [*method.log, entry | details | {"fingerprint": own}]
 
     def _calibrate(self) -> Tensor:
         """One pass: the task's statistics, and how far the stored ones must move. Returns the tokens."""

@@ -50,6 +50,8 @@ class Method(nn.Module):
     cosine = True  # the head that trains: a cosine imprinted from class means, or else linear
     drifts = True  # whether training changes the tokens of old classes, so that stored statistics must follow
     reads_query = False
+    has_classifier = True  # without one, a probe scores it, and only the calibrated head can predict
+    lesson: ClassVar[Any] = None  # a subclass of `MethodLesson`, for one that trains in another way
     objective: TaskHead | None
 
     def __init__(self, base: Any, **options: Any) -> None:
@@ -93,6 +95,17 @@ class Method(nn.Module):
         """`head` turns tokens into logits [..., B, classes]."""
         return head(self.token(inputs))
 
+    def features(self, inputs: Inputs) -> Tensor:
+        """What probes read."""
+        return self.token(inputs)
+
+    def keeps_images(self) -> int:
+        """At most this many, in `replay`."""
+        return 0
+
+    def take_shape(self, log: list[Any], tensors: dict[str, Tensor]) -> None:
+        """Before `tensors` are loaded, for a method whose shapes do not follow from its tasks' classes."""
+
     def active_rank(self) -> int:
         """The sum of the adapters' ranks over the blocks."""
         return 0
@@ -122,8 +135,9 @@ class Method(nn.Module):
     def reset(self) -> None:
         self.classes: list[str] = []
         self.log: list[dict[str, Any]] = []
+        self.replay: dict[str, Tensor] = {}
         self.build()
-        self.head = None if self.options.head == "calibrated" else self.make_head()
+        self.head = self.make_head() if self.has_classifier and self.options.head != "calibrated" else None
         self.calibrated = None if self.options.head == "own" else CalibratedHead(self.width, self.options.head_config())
         self.to(self.device).requires_grad_(False)
 
@@ -139,6 +153,9 @@ class Method(nn.Module):
         self.grow(rows)
         self.to(self.device).requires_grad_(False)
         return rows
+
+    def frozen_weights(self) -> list[nn.Parameter]:
+        return [weight for weight in self.parameters() if id(weight) in self._base_weights]
 
     def tensors(self) -> dict[str, Tensor]:
         """All but the backbone's own."""
@@ -184,9 +201,12 @@ class Method(nn.Module):
     def forward(
         self, pixel_values: Tensor | None = None, labels: Tensor | None = None, prefix: Tensor | None = None
     ) -> Any:
-        """Classify `pixel_values`. Training passes `prefix` instead, and gets the losses."""
-        if prefix is not None and labels is not None:
-            return self.losses(self.unpack(prefix), labels)
+        """Classify `pixel_values`. Training passes `prefix` instead, and gets the losses, or with no labels tokens."""
+        if prefix is not None:
+            return self.token(self.unpack(prefix)) if labels is None else self.losses(self.unpack(prefix), labels)
+        require(
+            self.head or self.calibrated, "this method has no classifier; train it with method_args.head calibrated"
+        )
         if pixel_values is None or not self.classes:
             raise NHLoraError("pass pixel_values" if self.classes else "this model has learnt no class yet")
         logits = self.logits(self.prefix(pixel_values), heads=1)[0]

@@ -82,6 +82,11 @@ class Memory:
             list(state.log),
         )
 
+    @property
+    def served_unlabeled(self) -> bool:
+        """Then a slot may have images that no stored routing speaks for."""
+        return any(entry.get("unlabeled") for entry in self.log)
+
     def commit(self, adapter: Adapter) -> None:
         tensors = {key: tensor.detach().cpu().contiguous() for key, tensor in self._tensors(adapter).items()}
         adapter.commit(tensors, self.log)

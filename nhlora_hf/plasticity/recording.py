@@ -15,9 +15,9 @@ from nhlora_hf.tuner.adapter import Adapter
 
 
 class Recording:
-    def __init__(self, adapter: Adapter, feed: Feed, watch: tuple[Teacher, Drift] | None = None) -> None:
+    def __init__(self, adapter: Adapter, feed: Feed, rows: Tensor, watch: tuple[Teacher, Drift] | None = None) -> None:
         """With `watch`, the same pass shows the drift how the features moved."""
-        self.adapter, self.rows = adapter, adapter.rows(feed.classes)
+        self.adapter, self.rows = adapter, rows
         banks, device, features = adapter.banks, adapter.device, adapter.head.weight.shape[1]
         self.moments = Moments.empty(len(feed.classes), features, device)
         routing = [torch.zeros(len(feed.classes), len(bank.ranks), device=device) for bank in banks]

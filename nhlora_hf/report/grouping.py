@@ -16,7 +16,7 @@ REPEATS = ("seed", "data_seed", *ORDERS)
 # Runs that differ in these faced different problems, and get different tables.
 PROTOCOL = (
     "dataset task_column eval_split validation_fraction num_tasks num_classes first_task_classes max_train_per_class "
-    "max_eval_per_class base_model base_revision base_fingerprint preprocessing data"
+    "max_eval_per_class same_classes base_model base_revision base_fingerprint preprocessing data"
 )
 HEAD = "method_args.head"
 
@@ -36,7 +36,7 @@ class Row:
 
     def figure(self, key: str) -> tuple[float, float | None] | None:
         """The mean and the sample deviation. None unless every run has the figure."""
-        values: list[Any] = [run.figures()[key] for run in self.runs]
+        values: list[Any] = [run.figures().get(key) for run in self.runs]
         return None if None in values else (fmean(values), stdev(values) if len(values) > 1 else None)
 
 
@@ -71,8 +71,13 @@ def _rows(runs: list[Run]) -> list[Row]:
     groups = _split(runs, _recipe)
     for members in groups:
         _require_repeats(members)
-    names = _names([_recipe(members[0]) for members in groups], lambda keys: f"{keys['method']}, {keys.get(HEAD)} head")
+    names = _names([_recipe(members[0]) for members in groups], _row_title)
     return [Row(name, members) for name, members in zip(names, groups, strict=True)]
+
+
+def _row_title(keys: dict[str, Any]) -> str:
+    replay = f", keeps {keys['images_kept']} images" if "images_kept" in keys else ""
+    return f"{keys['method']}, {keys.get(HEAD)} head{replay}"
 
 
 def _require_repeats(runs: list[Run]) -> None:

@@ -10,6 +10,7 @@ from typing import Any, NotRequired, TypedDict
 
 from nhlora_hf.errors import require
 from nhlora_hf.evaluation.metrics import pooled_accuracies, summarise
+from nhlora_hf.evaluation.task_probes import TASK_IL
 from nhlora_hf.fields import matches
 from nhlora_hf.hub.folder import read_json
 from nhlora_hf.training.run_folder import RESULTS_NAME, RESULTS_VERSION, SECOND_HEAD
@@ -54,10 +55,24 @@ class _Task(TypedDict):
     decisions: list[_Decision]
     slots: list[_Slots]
     calibrated_head: NotRequired[_SecondHead]
+    scored_by: NotRequired[str]
+    images_kept: NotRequired[int]
 
 
 class _Scores(TypedDict):
     accuracy_matrix: list[list[float | None]]
+
+
+class _Probe(TypedDict):
+    final_accuracy: float | None
+    forgetting: float | None
+    forward_transfer: float | None
+    backbone_accuracy: float | None
+
+
+class _TaskIL(TypedDict):
+    final_accuracy: float | None
+    forgetting: float | None
 
 
 class _Results(_Scores):
@@ -65,6 +80,8 @@ class _Results(_Scores):
     config: dict[str, Any]
     versions: dict[str, str]
     calibrated_head: NotRequired[_Scores]
+    task_il: NotRequired[_TaskIL]
+    probes: NotRequired[dict[str, _Probe]]
 
 
 @dataclass
@@ -75,6 +92,7 @@ class Run:
     settings: dict[str, Any]  # flat: `method_args.r`, `versions.torch`
     matrix: list[list[float | None]]
     tasks: list[dict[str, Any]]
+    readouts: dict[str, dict[str, Any]]  # Task-IL and the probes, by name
 
     @property
     def data(self) -> list[tuple[str, str | None]]:
@@ -93,6 +111,7 @@ class Run:
             **{key: fmean(each(key)) for key in ("parameters_added", "training_seconds")},
             **{key: each(key)[-1] for key in ("parameters_stored", "active_rank", "inference_time_ratio")},
             **{key: math.fsum(each(key)) for key in ("slots_opened", "slots_merged", "slots_pruned")},
+            **{f"{name}.{key}": own.get(key) for name, own in self.readouts.items() for key in _Probe.__annotations__},
         }
 
 
@@ -124,10 +143,15 @@ def _read(file: Path) -> Iterator[Run]:
     require(matches(results, _Results) and results["tasks"], damaged)
     tasks, start = results["tasks"], results.get("start_fingerprint")
     settings = _flat({"method": "nhlora", "start": start} | results["config"] | {"versions": results["versions"]})
+    readouts = {key: results[key] for key in [TASK_IL] if key in results} | results.get("probes", {})
 
     def run(scores: dict[str, Any], own: list[dict[str, Any]], head: str | None) -> Run:
         require([len(row) for row in scores["accuracy_matrix"]] == list(range(1, len(tasks) + 1)), damaged)
-        return Run(name, settings | ({"method_args.head": head} if head else {}), scores["accuracy_matrix"], own)
+        if head != "calibrated" and tasks[-1].get("scored_by", "head") != "head":
+            head = f"{tasks[-1]['scored_by']} probe as"
+        marks = {"method_args.head": head, "images_kept": tasks[-1].get("images_kept")}
+        marked = settings | {key: mark for key, mark in marks.items() if mark}
+        return Run(name, marked, scores["accuracy_matrix"], own, readouts if scores is results else {})
 
     if SECOND_HEAD not in results:
         yield run(results, tasks, None)

@@ -28,6 +28,14 @@ EFFICIENCY = {
     "inference_time_ratio": ("inference over bare backbone", 1, 2),
 }
 FIGURES = ACCURACY | EFFICIENCY
+READOUT = {"final_accuracy": "final, %", "forgetting": "forgetting, %", "forward_transfer": "forward transfer, %"}
+READOUTS = {
+    "task_il": "Task-IL, where the task is given",
+    "knn": "kNN probe",
+    "linear": "linear probe",
+    "knn_task_il": "kNN probe, Task-IL",
+    "linear_task_il": "linear probe, Task-IL",
+}
 LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -42,7 +50,7 @@ LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
 
 
 def cell(row: Row, key: str) -> str:
-    _, scale, digits = FIGURES[key]
+    _, scale, digits = FIGURES.get(key, ACCURACY["final_accuracy"])
     return " ± ".join(f"{scale * value:z.{digits}f}" for value in row.figure(key) or () if value is not None)
 
 
@@ -55,8 +63,18 @@ def accuracy_table(rows: list[Row]) -> Table:
     return figures_table(rows, list(ACCURACY))
 
 
+def readout_table(rows: list[Row], name: str) -> Table:
+    """The rows that were measured so, below the untouched backbone if it was too."""
+    rows = [row for row in rows if row.figure(f"{name}.final_accuracy")]
+    body = [[row.name, str(len(row.runs)), *(cell(row, f"{name}.{key}") for key in READOUT)] for row in rows]
+    bare = [["untouched backbone", "", cell(row, f"{name}.backbone_accuracy"), "", ""] for row in rows[:1]]
+    return [["Method", "runs", *READOUT.values()], *(row for row in bare if row[2]), *body]
+
+
 def titled_tables(protocol: Protocol) -> dict[str, Table]:
-    return {"accuracy": accuracy_table(protocol.rows), "efficiency": figures_table(protocol.rows, list(EFFICIENCY))}
+    readouts = {title: table for name, title in READOUTS.items() if (table := readout_table(protocol.rows, name))[1:]}
+    efficiency = figures_table(protocol.rows, list(EFFICIENCY))
+    return {"accuracy": accuracy_table(protocol.rows), **readouts, "efficiency": efficiency}
 
 
 def markdown(protocols: list[Protocol]) -> str:
@@ -89,14 +107,14 @@ def comma_separated(protocols: list[Protocol]) -> str:
         # The apostrophe keeps a spreadsheet from running the cell as a formula.
         return re.sub(r"^(?=\s*[=+\-@])", "'", printable(value))
 
-    file = io.StringIO()
+    measured = {name for protocol in protocols for row in protocol.rows for name in row.runs[0].readouts}
+    readouts = [f"{name}.{key}" for name in READOUTS if name in measured for key in (*READOUT, "backbone_accuracy")]
+    keys, file = [*FIGURES, *readouts], io.StringIO()
     writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(
-        ["protocol", "method", "runs", *(key + end for key in FIGURES for end in ("", "_std")), "run_names"]
-    )
+    writer.writerow(["protocol", "method", "runs", *(key + end for key in keys for end in ("", "_std")), "run_names"])
     for protocol in protocols:
         for row in protocol.rows:
-            figures = [value for key in FIGURES for value in row.figure(key) or (None, None)]
+            figures = [value for key in keys for value in row.figure(key) or (None, None)]
             names = "; ".join(text(run.name) for run in row.runs)
             writer.writerow([text(protocol.name), text(row.name), len(row.runs), *figures, names])
     return file.getvalue()

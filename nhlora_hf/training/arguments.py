@@ -6,7 +6,8 @@ from typing import Any, Self
 
 from transformers import TrainingArguments
 
-from nhlora_hf.errors import require
+from nhlora_hf.errors import require, require_known
+from nhlora_hf.evaluation.probes import PROBES
 from nhlora_hf.fields import check_range
 
 # What a resumed run must share with the run that it continues.
@@ -30,6 +31,8 @@ class ContinualArguments(TrainingArguments):
     resume: bool = False
     prefix_cache_gb: float = 2.0
     eval_every_tasks: int = 1
+    task_il: bool = False
+    probes: list[str] | None = None
 
     def __post_init__(self) -> None:
         check_range(self, "per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps", 1)
@@ -37,6 +40,7 @@ class ContinualArguments(TrainingArguments):
         check_range(self, "prefix_cache_gb", 0)
         check_range(self, "eval_every_tasks", 1)
         check_range(self, "seed", 0, 2**32 - 1)
+        require_known(self.probes or [], PROBES, "probe")
         super().__post_init__()
 
     @classmethod
@@ -44,7 +48,7 @@ class ContinualArguments(TrainingArguments):
         """A copy of any `TrainingArguments`, set up as the trainer needs it."""
         args: Any = copy.copy(given)
         if not isinstance(args, cls):
-            args.__class__ = cls  # the three fields of our own fall back on their defaults
+            args.__class__ = cls  # the fields of our own fall back on their defaults
         require(args.n_gpu <= 1, "DataParallel would mix up the routing; start several GPUs with accelerate launch")
         require(not (args.fsdp or args.deepspeed), "FSDP and DeepSpeed are not supported; use DDP")
         require(

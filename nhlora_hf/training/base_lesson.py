@@ -62,6 +62,10 @@ class BaseLesson(ABC):
     def before_step(self, batch: dict[str, Tensor]) -> None:  # noqa: B027
         """For a method that takes a step of its own on each batch."""
 
+    def step_state(self) -> dict[str, Tensor]:
+        """What changes from step to step without being a weight. A checkpoint saves it, and restores it in place."""
+        return {}
+
     def mean_losses(self, reset: bool = True) -> dict[str, float]:
         """Each term's mean since the last reset. Raises if one is not finite. Call it in every process."""
         if self._sums is None:

@@ -36,6 +36,14 @@ class Learner(Scored):
     def arrange(self, stream: Iterable[Task]) -> Iterable[Task]:
         return stream
 
+    def replay(self) -> dict[str, Tensor]:
+        """The images that a method keeps, by reference: updating it restores them. They join no task's folder."""
+        return {}
+
+    def keeps_images(self) -> int:
+        """At most this many."""
+        return 0
+
     @abstractmethod
     def settings(self) -> dict[str, Any]:
         """For the config in `results.json`."""
@@ -68,7 +76,7 @@ class AdapterLearner(Learner):
     def __init__(self, model: Any) -> None:
         self._peft_model = model
         self.frozen = self.adapter = Adapter(model)
-        self.model = self.adapter.model
+        self.model, self.backbone = self.adapter.model, self.adapter.backbone
 
     @property
     def classes(self) -> list[str]:
@@ -85,12 +93,15 @@ class AdapterLearner(Learner):
     def logits(self, batch: Batch) -> Tensor:
         return self.adapter.head(batch.features(self.adapter.encode(batch.prefix).token))[None]
 
+    def features(self, prefix: Tensor) -> Tensor:
+        return self.adapter.encode(prefix).token
+
     def sizes(self) -> list[dict[str, int]]:
         adapter = self.adapter
         sizes = {
             "parameters_stored": sum(tensor.numel() for tensor in adapter.tensors().values()),
             "head_parameters": sum(tensor.numel() for tensor in adapter.head.state_dict().values()),
-            "active_rank": sum(adapter.config.shared_rank + sum(bank.ranks) for bank in adapter.banks),
+            "active_rank": adapter.active_rank,
         }
         return [sizes]
 

@@ -12,12 +12,30 @@ from nhlora_hf.data.feed import Feed, require_one_size
 from nhlora_hf.data.streams import Task
 from nhlora_hf.errors import NHLoraError, require
 from nhlora_hf.plasticity.boundary import Boundary
+from nhlora_hf.plasticity.unlabeled import UnlabeledBoundary
 from nhlora_hf.training.base_lesson import BaseLesson, TrainingItems, Transform, task_seed
 from nhlora_hf.training.objective import Objective
 from nhlora_hf.tuner.adapter import Adapter
 
 # Learning rates relative to the slots', by a part of the parameter's name.
-RATES = {"slot_": 1.0, "shared_": 0.2, "gates.": 10.0, "planner.": 0.1, "router.": 0.5, "objective.rows": 0.5}
+RATES = {"slot_": 1.0, "shared_": 0.2, "gates.": 10.0, "planner.": 0.1, "router.": 0.5, "objective.": 0.5}
+
+
+def rated_groups(
+    model: torch.nn.Module, learning_rate: float, weight_decay: float, rates: dict[str, float]
+) -> list[dict[str, Any]]:
+    """Only the adapters' factors decay."""
+    groups = defaultdict(list)
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            kind = next((kind for kind in rates if kind in name), None)
+            require(kind, f"{name} is trainable, but NH-LoRA needs the backbone frozen")
+            groups[kind].append(parameter)
+    return [
+        {"params": groups[kind], "lr": learning_rate * rate, "weight_decay": weight_decay * kind.endswith("_")}
+        for kind, rate in rates.items()
+        if kind in groups
+    ]
 
 
 class Lesson(BaseLesson):
@@ -49,17 +67,7 @@ class Lesson(BaseLesson):
         model.objective = self._objective
 
     def parameter_groups(self, learning_rate: float, weight_decay: float = 0.0) -> list[dict[str, Any]]:
-        groups = defaultdict(list)
-        for name, parameter in self._model.named_parameters():
-            if parameter.requires_grad:
-                kind = next((kind for kind in RATES if kind in name), None)
-                require(kind, f"{name} is trainable, but NH-LoRA needs the backbone frozen")
-                groups[kind].append(parameter)
-        return [
-            {"params": groups[kind], "lr": learning_rate * rate, "weight_decay": weight_decay * kind.endswith("_")}
-            for kind, rate in RATES.items()
-            if kind in groups
-        ]
+        return rated_groups(self._model, learning_rate, weight_decay, RATES)
 
     def optimizer(
         self,
@@ -101,8 +109,7 @@ class Lesson(BaseLesson):
                 if objective is None:
                     self._boundary.close(None, [])
                 else:
-                    objective.go_still()
-                    self._boundary.close(objective.rows, objective.gates.masks() if objective.growths else [])
+                    self._boundary.close(objective.rows, objective.go_still())
         except BaseException:
             self.abandon()
             raise
@@ -136,7 +143,9 @@ def begin_task(
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(task_seed(seed, adapter.config.task_index))
             budget = 0 if transform else prefix_cache_gb
-            return Boundary(adapter, task, Feed(adapter, task.train, processor, batch_size, budget))
+            require(adapter.config.classes or not task.unlabeled, "teach the adapter some classes, with labels, first")
+            kind = UnlabeledBoundary if task.unlabeled else Boundary
+            return kind(adapter, task, Feed(adapter, task.train, processor, batch_size, budget))
 
     return Lesson(model, open_boundary, transform)
 

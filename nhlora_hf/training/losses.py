@@ -1,4 +1,4 @@
-"""The seven terms of the paper's objective (section 7)."""
+"""The seven terms of the paper's objective (section 7), and one other kind of retention."""
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +19,18 @@ def distillation(student: Tensor, teacher: Tensor, temperature: float) -> Tensor
 def feature_retention(student: Tensor, teacher: Tensor) -> Tensor:
     """[B, layers, d]: squared distance, summed over the layers."""
     return (student - teacher).square().sum(dim=(1, 2)).mean()
+
+
+def relation_distillation(student: Tensor, teacher: Tensor, soft: float = 0.2, sharp: float = 0.01) -> Tensor:
+    """Co2L's IRD. [B, d]: cross-entropy between each row's softmaxes over its cosines to the other rows."""
+    others = ~torch.eye(len(student), dtype=torch.bool, device=student.device)
+
+    def cosines(rows: Tensor) -> Tensor:
+        rows = F.normalize(rows, dim=1)
+        return (rows @ rows.T)[others].view(len(rows), len(rows) - 1)
+
+    targets = (cosines(teacher.detach()) / sharp).softmax(dim=1)
+    return -(targets * (cosines(student) / soft).log_softmax(dim=1)).sum(dim=1).mean()
 
 
 def orthogonality(down: Tensor, others: Tensor) -> Tensor:

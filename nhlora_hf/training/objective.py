@@ -6,26 +6,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nhlora_hf.distributed import gather
 from nhlora_hf.plasticity.boundary import Boundary
-from nhlora_hf.plasticity.growth import Growth
-from nhlora_hf.plasticity.history import SIGNALS
-from nhlora_hf.plasticity.plan import BOOTSTRAP, FREEZE
+from nhlora_hf.plasticity.plan import FREEZE
 from nhlora_hf.training import losses
-from nhlora_hf.training.rank_gates import RankGates
+from nhlora_hf.training.structure import Structure
 from nhlora_hf.tuner.head import TRAINING_SCALE
 
 TERMS = ("classification", "kd", "feature", "orthogonality", "rank", "growth", "balance")
 
 
-class Objective(nn.Module):
+class Objective(Structure):
     def __init__(self, boundary: Boundary) -> None:
-        super().__init__()
-        self.boundary, self.config = boundary, boundary.adapter.config
-        self.growths = boundary.adaptation.growths if boundary.adaptation else []
-        self.rows = nn.Parameter(boundary.own_rows.clone())
-        self.gates = RankGates(self.growths).to(self.rows.device)
-        self.gates.requires_grad_(len(self.gates.logits) > 0 and self.config.dynamic_rank)
-        self.planner = boundary.memory.planner if self.growths else nn.Identity()
+        super().__init__(boundary)
+        # Without labels the rows are the stored means, and it is the images that must move.
+        self.rows = nn.Parameter(boundary.own_rows.clone(), requires_grad=not boundary.task.unlabeled)
+        predicts = self.config.retention == "predictor" and boundary.teacher is not None
+        self.predictor = _correction(self.rows.shape[1]).to(self.rows.device) if predicts else None
 
         frozen = sum(growth.decision.action == FREEZE for growth in self.growths) / max(len(self.growths), 1)
         retention = 1 + (self.config.strong_retention - 1) * frozen
@@ -36,8 +33,7 @@ class Objective(nn.Module):
     def terms(self, model: Any, prefix: Tensor, labels: Tensor, indices: Tensor) -> dict[str, Tensor]:
         """Each loss, unweighted. `labels` count within the task. `model` may be wrapped for DDP."""
         boundary = self.boundary
-        terms = dict.fromkeys(TERMS, self.rows.new_zeros(()))
-        signals, masks = self._go_live()
+        terms = dict.fromkeys(TERMS, self.rows.new_zeros(())) | self.go_live()
         taught = boundary.teacher(indices, prefix) if boundary.teacher else None
         encoding = model(prefix=prefix)
         with torch.autocast(prefix.device.type, enabled=False):
@@ -48,49 +44,26 @@ class Objective(nn.Module):
             if taught is not None:
                 targets = TRAINING_SCALE * taught[0] @ boundary.other_rows.T
                 terms["kd"] = losses.distillation(others, targets, self.config.kd_temperature)
-                terms["feature"] = losses.feature_retention(encoding["retained"], taught[1])
-            if signals is not None:
-                terms |= self._structure_terms(signals, masks, encoding["pooled"])
+                terms["feature"] = self._retention(encoding["retained"], taught[1])
+            for growth, inputs in zip(self.growths, encoding["pooled"].unbind(dim=1), strict=False):
+                if len(growth.bank.ranks) > 1 and growth.bank.routes.learnt:
+                    terms["balance"] = terms["balance"] + losses.balance(growth.bank.routes.weights(inputs))
         return terms
 
-    def _go_live(self) -> tuple[Tensor | None, list[Tensor]]:
-        """Put the planner's gates and the rank masks into the forward pass."""
-        if self.boundary.adaptation is None:
-            return None, []
-        with torch.autocast(self.rows.device.type, enabled=False):
-            signals, masks = self.boundary.adaptation.signals(), self.gates.masks()
-        for growth, gate, mask in zip(self.growths, signals[:, SIGNALS.index("gate")], masks, strict=True):
-            decision, routes = growth.decision, growth.bank.routes
-            routes.live_gate = gate if decision.trains_core else None
-            routes.live_masks = {} if decision.slot is None else {decision.slot: mask}
-        return signals, masks
+    def _retention(self, student: Tensor, teacher: Tensor) -> Tensor:
+        """[B, retention layers, d]."""
+        if self.config.retention == "relations":
+            layers = zip(gather(student).unbind(dim=1), gather(teacher).unbind(dim=1), strict=True)
+            return torch.stack([losses.relation_distillation(*pair) for pair in layers]).sum()
+        if self.predictor is not None:
+            student = F.normalize(student + self.predictor(student), dim=2)
+        return losses.feature_retention(student, teacher)
 
-    def go_still(self) -> None:
-        for growth in self.growths:
-            growth.bank.routes.live_gate, growth.bank.routes.live_masks = None, {}
 
-    def _structure_terms(self, signals: Tensor, masks: list[Tensor], pooled: Tensor) -> dict[str, Tensor]:
-        novelty, conflict = (signals[:, SIGNALS.index(name)] for name in ("novelty", "conflict"))
-        # Times zero and not left out, so that DDP sees a gradient for every weight of the planner.
-        planned = self.growths[0].decision.action != BOOTSTRAP
-        overlap = balance = signals.new_zeros(())
-        for growth, mask, inputs in zip(self.growths, masks, pooled.unbind(dim=1), strict=True):
-            if len(growth.bank.ranks) > 1:
-                overlap = overlap + sum(self._overlaps(growth, mask.detach()))
-                if growth.bank.routes.learnt:
-                    balance = balance + losses.balance(growth.bank.routes.weights(inputs))
-        growth_term = losses.growth(novelty, conflict) * planned
-        return {"orthogonality": overlap, "rank": losses.rank(masks), "growth": growth_term, "balance": balance}
-
-    def _overlaps(self, growth: Growth, mask: Tensor) -> list[Tensor]:
-        slot = growth.decision.slot
-        if slot is None:
-            return []
-        overlaps = []
-        for layer, (start, _) in zip(growth.bank.layers, growth.start.slots[slot], strict=True):
-            down = layer.slot_A[slot]
-            if self.config.copy_nearest_slot:  # a copy overlaps its source on purpose: count only what is added
-                down = torch.cat([(down - start)[: growth.old_ranks], down[growth.old_ranks :]])
-            others = torch.cat([other for index, other in enumerate(layer.slot_A) if index != slot])
-            overlaps.append(losses.orthogonality(down * mask[:, None], others))
-        return overlaps
+def _correction(width: int) -> nn.Module:
+    """CaSSLe's predictor, less the identity. It starts at zero, since each task gets a new one."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        first, last = nn.Linear(width, width), nn.Linear(width, width, bias=False)
+    nn.init.zeros_(last.weight)
+    return nn.Sequential(first, nn.ReLU(), last)

@@ -10,11 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from safetensors.torch import save_file
+from torch import Tensor
 
 from nhlora_hf.distributed import on_main_process
 from nhlora_hf.errors import NHLoraError, require
 from nhlora_hf.evaluation.metrics import summarise
-from nhlora_hf.hub.folder import task_name, write_whole
+from nhlora_hf.evaluation.probes import probe_results
+from nhlora_hf.evaluation.task_probes import TASK_IL
+from nhlora_hf.hub.folder import read_tensors, task_name, write_whole
 
 RESULTS_NAME = "results.json"
 RESULTS_VERSION = 1
@@ -113,16 +117,23 @@ class RunFolder:
         return stored
 
     def results(self, status: str) -> dict[str, Any]:
-        def scores(rows: list[dict[str, Any]]) -> dict[str, Any]:
-            matrix = [row["accuracies"] for row in rows]
-            return summarise(matrix, [task["test_images"] for task in self.tasks]) | {"accuracy_matrix": matrix}
+        tasks, sizes = self.tasks, [task["test_images"] for task in self.tasks]
 
-        second = [task[SECOND_HEAD] for task in self.tasks if SECOND_HEAD in task]
+        def scores(matrix: list[Any]) -> dict[str, Any]:
+            return summarise(matrix, sizes) | {"accuracy_matrix": matrix}
+
+        extras: dict[str, Any] = {}
+        if second := [task[SECOND_HEAD]["accuracies"] for task in tasks if SECOND_HEAD in task]:
+            extras[SECOND_HEAD] = scores(second)
+        if any(TASK_IL in task for task in tasks):
+            extras[TASK_IL] = scores([task.get(TASK_IL, [None] * count) for count, task in enumerate(tasks, 1)])
+        if probes := probe_results(tasks):
+            extras["probes"] = probes
         return {
             "version": RESULTS_VERSION,
             "status": status,
-            **scores(self.tasks),
-            **({SECOND_HEAD: scores(second)} if second else {}),
+            **scores([task["accuracies"] for task in tasks]),
+            **extras,
             "tasks": self.tasks,
             "config": self.config,
             "start_fingerprint": self.start,
@@ -134,6 +145,23 @@ class RunFolder:
         text = json.dumps(self.results(status), indent=1, ensure_ascii=False, allow_nan=False) + "\n"
         on_main_process(lambda: write_whole(self.path / RESULTS_NAME, text))
         self._written = text
+
+    def _replay(self, task: int) -> Path:
+        return self.path / "replay" / f"{task_name(task)}.safetensors"
+
+    def write_replay(self, task: int, tensors: dict[str, Tensor]) -> None:
+        """Before the task's folder. The buffer of the task before it stays, in case that folder is never written."""
+
+        def write() -> None:
+            self._replay(task).parent.mkdir(exist_ok=True)
+            self._replay(task - 2).unlink(missing_ok=True)
+            save_file(tensors, self._replay(task))
+
+        on_main_process(write)
+
+    def read_replay(self, task: int) -> dict[str, Tensor]:
+        require(self._replay(task).exists(), f"cannot resume {self.path}: its buffer, {self._replay(task)}, is gone")
+        return read_tensors(self._replay(task))
 
     def clear_checkpoints(self) -> None:
         on_main_process(lambda: shutil.rmtree(self.path / "checkpoints", ignore_errors=True))

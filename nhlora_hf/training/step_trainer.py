@@ -78,12 +78,14 @@ class StepTrainer(Trainer):
         return str(self._checkpoints)
 
     def _trainable(self) -> dict[str, Tensor]:
-        return {name: weight.detach() for name, weight in self.model.named_parameters() if weight.requires_grad}
+        assert self._lesson is not None
+        weights = {name: weight.detach() for name, weight in self.model.named_parameters() if weight.requires_grad}
+        return weights | self._lesson.step_state()
 
     def _save_checkpoint(self, model: Any, trial: object) -> None:
         assert self._lesson is not None
         self._lesson.mean_losses(reset=False)
-        finite = torch.stack([weight.isfinite().all() for weight in self._trainable().values()]).all()
+        finite = all(weight.isfinite().all() for weight in self._trainable().values())
         require(finite, "the weights are not finite, so the task was not saved; lower learning_rate")
         folder = self._checkpoints / f"checkpoint-{self.state.global_step}"
 

@@ -13,6 +13,7 @@ from nhlora_hf.data.streams import Task
 from nhlora_hf.distributed import on_main_process
 from nhlora_hf.errors import NHLoraError, TrainingInterruptedError, require, shortlist
 from nhlora_hf.evaluation.efficiency import slot_changes
+from nhlora_hf.evaluation.task_probes import TASK_IL, TaskProbes
 from nhlora_hf.evaluation.task_tests import TaskTests
 from nhlora_hf.hub.publish import push
 from nhlora_hf.training.arguments import ContinualArguments
@@ -60,13 +61,23 @@ class ContinualTrainer(StepTrainer):
         self.train_transform, self._run_config = train_transform, run_config or {}
         self._run = RunFolder(self.args.output_dir)
         budget = self.args.prefix_cache_gb
-        self._tests = TaskTests(self._learner, processing_class, self.args.per_device_eval_batch_size, budget)
+        tested = self._learner, processing_class, self.args.per_device_eval_batch_size, budget
+        self._tests = TaskTests(*tested)
+        self._probes = TaskProbes(*tested, self.args.probes or [], self.args.task_il)
         self._given_eval_dataset = self.eval_dataset
         self._position = 0  # in the run's tasks; below their number while a resumed run passes over them
 
     def train_stream(self, stream: Iterable[Task]) -> dict[str, Any]:
         """Learn each task in turn. Returns what `results.json` holds."""
-        return self._train_tasks(self._learner.arrange(stream), may_skip_ahead=False)
+        stream = self._learner.arrange(stream)
+        if self._probes.wanted:  # forward transfer is measured on tasks that are yet to come
+            stream = list(stream)
+            for position, task in enumerate(stream, self._position):
+                self._probes.put(position, task)
+        try:
+            return self._train_tasks(stream, may_skip_ahead=False)
+        finally:
+            self._probes.release()
 
     def train_task(self, task: Task) -> dict[str, Any]:
         """Learn one more task. Returns what `results.json` holds."""
@@ -81,7 +92,7 @@ class ContinualTrainer(StepTrainer):
                 if not self._already_learnt(task, may_skip_ahead):
                     self._learn(task)
             if run.tasks and all(score is None for score in run.tasks[-1]["accuracies"]):
-                self._score(run.tasks[-1], len(run.tasks), due=True)
+                self._score(run.tasks, due=True)
             if self._position < len(run.tasks) or run.pending:
                 return run.results("running")
             run.clear_checkpoints()
@@ -96,6 +107,10 @@ class ContinualTrainer(StepTrainer):
         run.open(resolved | {"preprocessing": preprocessing}, learner.fingerprint, self.args.resume)
         if run.tasks:
             learner.load(run.task_folder(run.tasks[-1]["task"]))
+        if learner.keeps_images():
+            logger.warning("this method is not rehearsal-free: it keeps up to %d images", learner.keeps_images())
+            if run.tasks:
+                learner.replay().update(run.read_replay(run.tasks[-1]["task"]))
 
     def _already_learnt(self, task: Task, may_skip_ahead: bool) -> bool:
         """On resume, pass over the tasks that are done. `train_task` may also start with the first that is not."""
@@ -117,6 +132,7 @@ class ContinualTrainer(StepTrainer):
             f"cannot resume {run.path}: the test data of task {self._position + 1} has changed",
         )
         self._tests.put(self._position, task.test)
+        self._probes.put(self._position, task)
         self._position += 1
         return True
 
@@ -128,6 +144,7 @@ class ContinualTrainer(StepTrainer):
         run.pending = {"task": number, "data_fingerprint": task.train.fingerprint}
         run.write("running")
         self._tests.put(self._position, task.test)
+        self._probes.put(self._position, task)
         try:
             self._interruption.stop_if_requested(self.args)
             started = time.perf_counter()
@@ -190,20 +207,31 @@ class ContinualTrainer(StepTrainer):
         record = entry | {
             "test_images": len(task.test) if task.test else 0,
             "test_fingerprint": task.test.fingerprint if task.test else None,
+            "scored_by": "knn" if self._learner.needs_probe else "head",
+            "images_kept": self._learner.keeps_images(),
             "efficiency": own | slot_changes(entry) | times,
         }
         if other:
             record[SECOND_HEAD] = {"efficiency": other[0]}
-        self._score(record, count, due=count % self.args.eval_every_tasks == 0)
+        self._score([*run.tasks, record], due=count % self.args.eval_every_tasks == 0)
+        if self._learner.keeps_images():
+            run.write_replay(entry["task"], self._learner.replay())
         run.tasks.append(record)
         run.write("running")
         on_main_process(lambda: self._save_adapter(run.task_folder(entry["task"])))
 
-    def _score(self, record: dict[str, Any], count: int, due: bool) -> None:
-        rows = self._tests.accuracies(count) if due else [[None] * count] * 2
-        record["accuracies"] = rows[0]
+    def _score(self, records: list[dict[str, Any]], due: bool) -> None:
+        """Fill in the last record."""
+        record, learner, absent = records[-1], self._learner, [None] * len(records)
+        classes = [entry["classes"] for entry in records]
+        *heads, given_task = self._tests.accuracies(classes) if due and learner.heads else [absent] * 3
+        if learner.needs_probe:
+            heads, given_task = [absent, *heads], absent
+        record |= {"accuracies": heads[0]} | ({TASK_IL: given_task} if self.args.task_il else {})
         if SECOND_HEAD in record:
-            record[SECOND_HEAD]["accuracies"] = rows[1]
+            record[SECOND_HEAD]["accuracies"] = heads[1]
+        if due:
+            record |= self._probes.measure(len(records))
 
     def _save_adapter(self, folder: Path) -> None:
         self._learner.save(self.processing_class, folder, self._run.results("running"))

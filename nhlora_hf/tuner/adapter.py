@@ -83,6 +83,10 @@ class Adapter:
         return banks
 
     @property
+    def active_rank(self) -> int:
+        return sum(self.config.shared_rank + sum(bank.ranks) for bank in self.banks)
+
+    @property
     def state(self) -> ContinualState:
         state = self.config.state_source.get()
         if state is None or (self.config.task_index and not state.log):

@@ -87,6 +87,7 @@ class NHLoraConfig(PeftConfig):
     reuse_trains_slot: bool = True
 
     margin: float = 0.2
+    retention: Literal["features", "relations", "predictor"] = "features"
     kd_weight: float = 0.3
     feature_weight: float = 0.3
     orthogonality_weight: float = 0.01

@@ -41,4 +41,5 @@ class TaskRecord(TypedDict):
     decisions: list[DecisionRecord]
     consolidation: list[ConsolidationRecord]
     slots: list[SlotsRecord]
+    unlabeled: NotRequired[bool]
     held_back: NotRequired[HeldBackRecord | None]
