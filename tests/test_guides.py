@@ -22,6 +22,7 @@ GUIDES = {
     "file-format": ("v1", 4),
     "hub": ("user/animals@task-002", 6),
     "own-images": ("python-v2", 6),
+    "representation": ("runs/cassle", 4),
     "serving": ("v1", 4),
     "several-gpus": ("v1", 4),
 }
@@ -41,6 +42,7 @@ def desk(tmp_path, monkeypatch):
     tiny.write_folder(tmp_path / "new-photos", new)
     tiny.write_folder(tmp_path / "checks", new, 2, "test")
     tiny.write_folder(tmp_path / "checks", old[:1], 1)
+    tiny.write_folder(tmp_path / "new-camera", ["cat'", "dog'"])
     tiny.images("cat", 1, "test")[0].save(tmp_path / "photo.jpg")
     shutil.copytree(ROOT / "configs", tmp_path / "configs")
     (tmp_path / "stream.yaml").write_text(blocks("docs/configuration.md", "yaml")[0][1])
@@ -73,10 +75,11 @@ def test_the_hand_written_loop_runs_in_two_processes(desk):
 
 def test_every_option_is_explained():
     text = "".join(
-        (ROOT / f"docs/{page}.md").read_text(encoding="utf-8") for page in ("configuration", "method", "baselines")
+        (ROOT / f"docs/{page}.md").read_text(encoding="utf-8")
+        for page in ("configuration", "method", "baselines", "representation")
     )
     keys = [*option_types(), *(key for group in GROUPS for key in group.__annotations__)]
-    keys += [key for name in tiny.BASELINES for key in get_method(name).Options.__dataclass_fields__]
+    keys += [key for name in tiny.METHODS for key in get_method(name).Options.__dataclass_fields__]
     assert [key for key in keys if f"`{key}`" not in text] == []
 
 

@@ -1,4 +1,4 @@
-"""The paper's four configs, each on a stand-in with the real layout: its splits, columns and number of classes."""
+"""The configs of published benchmarks, each on a stand-in with the real splits and columns."""
 
 import json
 
@@ -62,6 +62,59 @@ def test_a_protocol_runs_in_pilots_order(name, case, base, cli, tmp_path):
     assert sum(task["test_images"] for task in results["tasks"]) == classes and results["final_accuracy"] is not None
     preprocessing = results["config"]["preprocessing"]
     assert preprocessing["augmented"] and preprocessing["do_center_crop"] and not preprocessing["do_normalize"]
+
+
+DOMAINS = ["clipart", "infograph", "painting", "quickdraw", "real", "sketch"]
+
+
+def domainnet_layout(folder, names):
+    folder.mkdir()
+    cells = [(label, domain) for label in range(len(names)) for domain in range(len(DOMAINS))]
+    for seed, split in enumerate(["train", "test"]):
+        labels, domains = zip(*(cell for cell in cells if (split, cell) != ("train", (0, 2))), strict=True)
+        table = datasets.Dataset.from_dict({"image": pictures(len(labels), seed), "label": labels, "domain": domains})
+        table = table.cast_column("label", datasets.ClassLabel(names=names))
+        table.cast_column("domain", datasets.ClassLabel(names=DOMAINS)).to_parquet(folder / f"{split}.parquet")
+
+
+def layout(image="image", label="label", splits=SPLITS, **others):
+    return lambda to, names: hub_layout(to, names, image, label, splits, **others)
+
+
+CIFAR100 = layout("img", "fine_label", coarse_label=0)
+# The config, its flags, the stand-in and its classes; then the tasks, and each one's classes and test images.
+REPRESENTATION = [
+    ("split_mnist", [], layout(), 10, (5, 2, 2)),
+    ("rotated_mnist", [], layout(), 10, (20, 10, 10)),
+    ("cifar10", [], layout("img"), 10, (5, 2, 2)),
+    ("cifar100_5", [], CIFAR100, 100, (5, 20, 20)),
+    ("cifar100_20", [], CIFAR100, 100, (20, 5, 5)),
+    ("tiny_imagenet", [], layout(splits={"train": 1, "valid": 1}), 200, (10, 20, 20)),
+    ("imagenet100", [], layout(splits={"train": 1, "validation": 1}), 100, (5, 20, 20)),
+    ("imagenet100", ["--same_classes", "shares"], layout(splits={"train": 5, "validation": 5}), 10, (5, 10, 10)),
+    ("domainnet", [], domainnet_layout, 8, (6, 8, 8)),  # as in the real one, a class has no painting to train on
+]
+
+
+def test_every_representation_config_has_a_stand_in():
+    assert {case[0] for case in REPRESENTATION} == {path.stem for path in ROOT.glob("configs/representation/*")}
+
+
+@pytest.mark.filterwarnings("ignore:The number of unique classes")
+@pytest.mark.parametrize(("name", "flags", "write", "classes", "shape"), REPRESENTATION)
+def test_a_representation_benchmark_runs(name, flags, write, classes, shape, base, cli, tmp_path):
+    write(tmp_path / "data", [f"n{number:03d}" for number in range(classes)])
+    flags = [*flags, "--base_model", base, "--image_size", 8, "--layers_to_transform", 2, "--max_steps", 1, "--use_cpu"]
+    flags += ["--dataset", tmp_path / "data", "--output_dir", tmp_path / "run", "--eval_every_tasks", shape[0]]
+    flags += ["--method", "cassle", "--method_args.projector_width", 8]
+    outcome = cli("train", ROOT / f"configs/representation/{name}.yaml", *flags)
+    assert outcome.status == 0, outcome.err
+    results = json.loads((tmp_path / "run/results.json").read_text())
+    tasks = results["tasks"]
+    assert (len(tasks), len(tasks[-1]["classes"])) == shape[:2]
+    assert {task["test_images"] for task in tasks} == {shape[2]}
+    assert len({task["data_fingerprint"] for task in tasks}) == len(tasks)
+    assert all(results["probes"][probe]["backbone_accuracy"] is not None for probe in ("knn", "linear"))
 
 
 def test_test_images_are_resized_to_256_and_cropped_and_not_normalised():

@@ -35,6 +35,8 @@ class Lora(Method):
             targets = [f"{backbone.family.blocks}.{index}.{path}" for index, path in paths]
             inject_adapter_in_model(LoraConfig(r=r, lora_alpha=r, target_modules=targets), self.base)
         for layer in self._adapted():
+            for factors in (layer.lora_A, layer.lora_B):
+                factors.float()  # PEFT gives them the backbone's type
             layer.reset_lora_parameters("default", True)
 
     def trainable(self) -> Iterable[nn.Parameter]:

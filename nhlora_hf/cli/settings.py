@@ -37,7 +37,10 @@ class ModelKeys:
 
 
 @dataclass
-class ImageKeys:
+class RunKeys:
+    """For streams alone."""
+
+    bf16_base: bool = False
     preprocessing: Literal["whole", "pilot"] = "whole"
     augmentation: Literal["crop_flip"] | None = None
 

@@ -13,8 +13,9 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 from nhlora_hf.classifier.base_model import load_backbone, whole_image_processor
+from nhlora_hf.classifier.precision import multiply_in_bfloat16
 from nhlora_hf.cli.output import say, show_run
-from nhlora_hf.cli.settings import ColumnKeys, ImageKeys, ModelKeys, Settings, StreamKeys
+from nhlora_hf.cli.settings import ColumnKeys, ModelKeys, RunKeys, Settings, StreamKeys
 from nhlora_hf.data.pilot import CropAndFlip, centre_crop_processor
 from nhlora_hf.data.same_classes import data_incremental, rotated
 from nhlora_hf.data.sources import load_splits
@@ -25,7 +26,7 @@ from nhlora_hf.training.arguments import ContinualArguments
 from nhlora_hf.training.trainer import ContinualTrainer
 from nhlora_hf.tuner.config import PRESETS
 
-GROUPS: tuple[Any, ...] = (ModelKeys, ImageKeys, ColumnKeys, StreamKeys)
+GROUPS: tuple[Any, ...] = (ModelKeys, RunKeys, ColumnKeys, StreamKeys)
 DEMO = {
     "dataset": "digits",
     "num_tasks": 5,
@@ -71,23 +72,26 @@ def check(settings: Settings) -> None:
 def run_stream(settings: Settings, data: Data | None = None) -> dict[str, Any]:
     check(settings)
     args = ContinualArguments(**settings.training())
-    model, images, _, keys = (group(**settings.given(group)) for group in GROUPS)
+    model, run, _, keys = (group(**settings.given(group)) for group in GROUPS)
     stream = read_stream(settings, data)
     backbone = load_backbone(model.base_model, announce_head=True)
+    if run.bf16_base:
+        multiply_in_bfloat16(backbone)
     processor = whole_image_processor(backbone, model.image_size)
     size = processor.size["height"]
-    if images.preprocessing == "pilot":
+    if run.preprocessing == "pilot":
         processor = centre_crop_processor(size)
     if model.method in PRESETS:
         learner = get_peft_model(backbone, model.config())
     else:
         learner = get_method(model.method)(backbone, **model.options())
+    recorded = {"dataset": public_name(keys.dataset), "method": model.method, "bf16_base": run.bf16_base}
     return ContinualTrainer(
         learner.eval(),
         args,
         processing_class=processor,
-        train_transform=images.augmentation and CropAndFlip(processor, size),
-        run_config=dataclasses.asdict(keys) | {"dataset": public_name(keys.dataset), "method": model.method},
+        train_transform=run.augmentation and CropAndFlip(processor, size),
+        run_config=dataclasses.asdict(keys) | recorded,
     ).train_stream(stream)
 
 

@@ -110,14 +110,15 @@ def by_task_column(
     columns = [column_values(part, task_column) for part in parts]
     examples = [Examples.of(part, image_column, label_column, ignore=[task_column]) for part in parts]
     require_known(task_order or [], columns[0][1], "task")
-    tasks = []
+    tasks: list[Task] = []
     for name in task_order or columns[0][1]:
         own = [
             part.select(row for row, value in enumerate(values) if value == name)
             for part, (values, _) in zip(examples, columns, strict=True)
         ]
         train, test = _train_and_test(own, validation_fraction)
-        tested = test and test.of_classes(train.classes, max_eval_per_class)
+        taught = dict.fromkeys([*train.classes, *(earlier for task in tasks for earlier in task.classes)])
+        tested = test and test.of_classes(list(taught), max_eval_per_class)
         tasks.append(Task(train.of_classes(train.classes, max_train_per_class), tested, name))
     return tasks
 
@@ -131,7 +132,7 @@ def _parts(dataset: Data, eval_split: str | None, validation_fraction: float | N
         if len(splits) == 1:
             return list(splits.values())
     elif eval_split is None:
-        eval_split = next((name for name in ("test", "validation") if name in splits), None)
+        eval_split = next((name for name in ("test", "validation", "valid") if name in splits), None)
     names = ["train"] if eval_split is None else ["train", eval_split]
     require_known(names, splits, "split")
     return [splits[name] for name in names]

@@ -27,8 +27,8 @@ class Points:
     labels: Tensor
 
 
-# A task's training images, and its test images.
-Encoded = tuple[Points, Points | None]
+# A task's training images if they have labels, and its test images.
+Encoded = tuple[Points | None, Points | None]
 
 
 class TaskProbes:
@@ -77,7 +77,7 @@ class TaskProbes:
     def _encoded(self, encode: Callable[[tuple[int, bool], Examples], Points], count: int) -> list[Encoded]:
         return [
             (
-                encode((at, False), task.train),
+                None if task.unlabeled else encode((at, False), task.train),
                 encode((at, True), task.test) if task.test and task.test.exist() else None,
             )
             for at, task in sorted(self._tasks.items())[:count]
@@ -114,10 +114,10 @@ class TaskProbes:
 
 def pooled_bank(probe: Probe, tasks: Sequence[Encoded]) -> Scores:
     """One probe on the training images of all `tasks`: no task id."""
-    tests = [test for _, test in tasks if test is not None]
-    if not tests:
+    taught, tests = [train for train, _ in tasks if train], [test for _, test in tasks if test]
+    if not taught or not tests:
         return [None] * len(tasks)
-    bank, labels = torch.cat([train.features for train, _ in tasks]), torch.cat([train.labels for train, _ in tasks])
+    bank, labels = torch.cat([train.features for train in taught]), torch.cat([train.labels for train in taught])
     answers = probe(bank, labels, torch.cat([test.features for test in tests])).argmax(dim=1)
     parts = iter(answers.split([len(test.labels) for test in tests]))
     return [None if test is None else int((next(parts) == test.labels).sum()) / len(test.labels) for _, test in tasks]

@@ -36,5 +36,9 @@ class UnlabeledBoundary(Boundary):
         self.other_rows, self.local_loss = stored[self.others], False
 
     def _store(self, recording: Recording, head_rows: Tensor | None) -> None:
+        """The way from the known images to these says nothing of the class, so the head learns to discount it."""
         if self.adapter.config.classes:
+            stored, seen = self.memory.moments, recording.moments
+            shift = seen.counts @ (seen.means - stored.means[self.rows]) / seen.counts.sum()
+            stored.scatter.addr_(seen.counts.sum() * shift, shift)
             calibrate(self.adapter, self.memory)

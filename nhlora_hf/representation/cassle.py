@@ -31,7 +31,7 @@ class CaSSLeLesson(SSLLesson):
     def projection_terms(self, prefix: Tensor, views: Tensor) -> dict[str, Tensor]:
         terms = super().projection_terms(prefix, views)
         if self.distils():
-            frozen, distance = self.taught(prefix), DISTILLATIONS[self.options.base]
+            frozen, distance = self.taught(prefix), DISTILLATIONS[self.options.base_loss]
             with self.exact():
                 predicted = per_view(self.method.memory.distiller, views)
                 terms["distillation"] = self.options.distillation_weight * distance(predicted, frozen)
@@ -41,7 +41,7 @@ class CaSSLeLesson(SSLLesson):
 class CaSSLe(SSLMethod):
     @dataclass
     class Options(SSLMethod.Options, ChoiceOfAdapters):
-        base: Literal["simclr", "barlow", "byol", "vicreg"] = "simclr"
+        base_loss: Literal["simclr", "barlow", "byol", "vicreg"] = "simclr"
         distillation_weight: float = 1.0
 
         def __post_init__(self) -> None:

@@ -36,7 +36,7 @@ class LUMPLesson(ReplayLesson):
 class LUMP(ReplayMethod):
     @dataclass
     class Options(ReplayMethod.Options, ChoiceOfAdapters):
-        base: Literal["simsiam", "barlow"] = "simsiam"
+        base_loss: Literal["simsiam", "barlow"] = "simsiam"
         alpha: float = 0.4
 
         def __post_init__(self) -> None:

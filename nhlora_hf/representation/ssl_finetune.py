@@ -69,7 +69,7 @@ class SSLMethod(ViewMethod):
 
     @property
     def base_loss(self) -> str:
-        return getattr(self.options, "base", "simsiam")
+        return getattr(self.options, "base_loss", "simsiam")
 
     @property
     def projection_width(self) -> int:
@@ -91,4 +91,4 @@ class SSLMethod(ViewMethod):
 class SSLFinetune(SSLMethod):
     @dataclass
     class Options(SSLMethod.Options):
-        base: Literal["simsiam", "barlow", "simclr", "byol", "vicreg"] = "simsiam"
+        base_loss: Literal["simsiam", "barlow", "simclr", "byol", "vicreg"] = "simsiam"

@@ -168,7 +168,7 @@ def _attend_from_class_token(attention: Any, tokens: Tensor, dropout: float) -> 
     # On a strided view, torch picks a kernel by requires_grad, and results would differ after a reload.
     queries = attention.q_proj(tokens[:, :1].contiguous()).unflatten(2, (-1, width))[:, 0] * width**-0.5
     # The keys' bias adds the same to every score, which the softmax ignores.
-    queries = torch.einsum("bhk,hkd->bhd", queries, attention.k_proj.weight.unflatten(0, (-1, width)))
+    queries = torch.einsum("bhk,hkd->bhd", queries, attention.k_proj.weight.to(queries).unflatten(0, (-1, width)))
     weights = F.dropout((queries @ tokens.mT).softmax(dim=2), dropout, attention.training)
     values = attention.v_proj(weights @ tokens).unflatten(2, (-1, width))  # each head keeps its own part
     return values.diagonal(dim1=1, dim2=2).mT.flatten(1).unsqueeze(1)

@@ -14,12 +14,12 @@ from nhlora_hf.training.learner import learner_of
 from tests.support import tiny
 from tests.support.processes import stored_tensors
 
-NAMES = ["nhlora", "nhlora_paper", *tiny.BASELINES]
+NAMES = ["nhlora", "nhlora_paper", *tiny.METHODS, "co2l+nhlora", "lump+nhlora", "cassle+nhlora"]
 TRAINING = {"learning_rate": 0.01, "num_train_epochs": 3}
 
 
 def make(name, base, **options):
-    options = {"head": "both"} | options if name in tiny.BASELINES else {}
+    options = {"head": "both"} | options if name.partition("+")[0] in tiny.METHODS else {}
     return tiny.method(name, ViTModel.from_pretrained(base, add_pooling_layer=False), **options)
 
 
@@ -36,7 +36,7 @@ def trained(request, base, tmp_path_factory):
 
 
 def test_every_shipped_method_is_under_contract():
-    assert {name for name, kind in METHODS.items() if kind.__module__.startswith("nhlora_hf")} == set(tiny.BASELINES)
+    assert {name for name, kind in METHODS.items() if kind.__module__.startswith("nhlora_hf")} == set(tiny.METHODS)
 
 
 def test_it_learns_and_leaves_the_backbone_alone(trained, base):
@@ -54,7 +54,8 @@ def test_it_loads_and_predicts_what_the_run_reported(trained, cli, tmp_path):
     torch.manual_seed(1)
     loaded = Classifier.load(folder)
     assert torch.equal(tiny.logits(loaded.model), tiny.logits(model))
-    assert loaded.evaluate(tiny.dataset(loaded.classes, 5, "test", 5))["accuracy"] == results["final_accuracy"]
+    reported = results["calibrated_head"] if results["tasks"][-1]["scored_by"] == "knn" else results
+    assert loaded.evaluate(tiny.dataset(loaded.classes, 5, "test", 5))["accuracy"] == reported["final_accuracy"]
     tiny.images("red 0", 1)[0].save(tmp_path / "a.png")
     printed = json.loads(cli("predict", folder, tmp_path / "a.png", "--json").out)
     assert printed["label"] == loaded.predict([tmp_path / "a.png"])[0].label
@@ -111,7 +112,7 @@ def test_the_calibrated_head_alone_scores_as_it_does_beside_the_own(name, base, 
     assert both["tasks"][-1]["calibrated_head"]["efficiency"].items() <= alone["tasks"][-1]["efficiency"].items()
 
 
-@pytest.mark.parametrize("name", tiny.BASELINES)
+@pytest.mark.parametrize("name", [*tiny.BASELINES, "ssl_finetune", "si", "pnn", "cassle+nhlora"])
 def test_nothing_of_single_images_outlives_a_stream(name, base, tmp_path):
     trainer = tiny.trainer(make(name, base), tmp_path, num_train_epochs=1)
     tasks = [tiny.task(tiny.names(tint, 1) + tiny.names("grey", 1), 19, tested=0) for tint in ("red", "blue")]

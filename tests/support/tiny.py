@@ -135,8 +135,17 @@ BASELINES = {
 }
 
 
+VIEWS = {"r": 2, "projector_width": 16, "projector_warmup": 1}
+BUFFERED = VIEWS | {"buffer_size": 10}
+REPRESENTATION = dict.fromkeys(["ssl_finetune", "cassle", "si", "pnn"], VIEWS)
+REPRESENTATION |= dict.fromkeys(["co2l", "lump", "der"], BUFFERED)
+METHODS = BASELINES | REPRESENTATION
+
+
 def method(name, model=None, **options):
-    if name not in BASELINES:
+    """`name+nhlora` runs on NH-LoRA's adapters."""
+    name, _, adapters = name.partition("+")
+    if name not in METHODS:
         return adapted(model, name, **options)
-    options = {"layers_to_transform": [1, 2]} | BASELINES[name] | options
+    options = {"layers_to_transform": [1, 2]} | METHODS[name] | ({"adapters": adapters} if adapters else {}) | options
     return get_method(name)(backbone() if model is None else model, **options)

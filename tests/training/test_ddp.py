@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from nhlora_hf import Classifier
 from tests.support import tiny
 from tests.support.processes import launch_two, succeed
-from tests.training.two_processes import BASELINES, VARIANTS, stream
+from tests.training.two_processes import BASELINES, TWO_VIEWS, VARIANTS, gathered_gradient, stream
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +51,19 @@ def test_a_baseline_in_two_processes_equals_one(launched, tmp_path, name):
     for key, expected in model.tensors().items():
         if not key.endswith("basis"):  # an eigenvector's sign is arbitrary
             assert (ours[key] - expected).float().norm() <= 2e-3 * expected.float().norm() + 1e-6, key
+
+
+@pytest.mark.parametrize("name", TWO_VIEWS)
+def test_two_processes_end_with_the_same_weights_buffer_and_probe(launched, name):
+    ours, theirs = (load_file(launched / f"{name}-{rank}.safetensors") for rank in (0, 1))
+    assert not tiny.differing(ours, theirs)
+    assert any(tensor.any() for key, tensor in ours.items() if "lora_B" in key or "slot_B" in key)
+
+
+def test_a_gathered_loss_has_the_gradient_of_one_large_batch(launched):
+    for rank in (0, 1):
+        found = load_file(launched / f"gathered-{rank}.safetensors")["gradient"]
+        torch.testing.assert_close(found, gathered_gradient(slice(None)))
 
 
 def test_a_slot_went_unselected(launched):

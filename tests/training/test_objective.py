@@ -47,6 +47,14 @@ def test_each_loss_weight_changes_the_trained_tensors(references, tmp_path, meth
     assert tiny.differing(changed.end, references[method][1].end)
 
 
+@pytest.mark.parametrize("retention", ["relations", "predictor"])
+def test_another_retention_changes_training_and_stores_nothing_more(references, tmp_path, retention):
+    (trainer, watch), (plain, plain_watch) = train(tmp_path, retention=retention), references["nhlora"]
+    assert any("slot_B" in name for name in tiny.differing(watch.end, plain_watch.end))
+    assert any("predictor" in name for name in tiny.differing(watch.start, watch.end)) == (retention == "predictor")
+    assert tiny.tensors(trainer.model).keys() == tiny.tensors(plain.model).keys()
+
+
 def test_two_runs_of_one_config_are_equal(references, tmp_path):
     trainer, watch = train(tmp_path)
     assert not tiny.differing(watch.end, references["nhlora"][1].end)

@@ -4,9 +4,12 @@ import json
 import sys
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 
+from nhlora_hf.distributed import gather, sum_over_processes, world_size
+from nhlora_hf.representation import losses
 from nhlora_hf.tuner.adapter import Adapter
 from tests.support import tiny
 
@@ -19,11 +22,23 @@ VARIANTS = {
 }
 
 BASELINES = ("ranpac", "l2p", "coda_prompt", "cl_lora", "lora")
+# These draw their own views in each process, so they can only agree with each other.
+TWO_VIEWS = {"co2l": {}, "lump+nhlora": {}, "cassle": {"base_loss": "byol"}, "der": {}, "si": {}}
 
 
 def stream():
     """The second task opens a slot that the third never selects. Each test set has 21 images."""
     return [tiny.task(classes[:3], 16, tested=7) for classes in tiny.STREAM]
+
+
+def gathered_gradient(rows):
+    """Of a loss on all processes' rows, as DDP would average it."""
+    torch.manual_seed(0)
+    weight = torch.randn(5, 4, requires_grad=True)
+    views = gather(torch.randn(6, 2, 5)[rows] @ weight)
+    (losses.simclr(views) + losses.barlow_twins(views)).backward()
+    sum_over_processes(weight.grad)
+    return weight.grad / world_size()
 
 
 def main(folder):
@@ -38,6 +53,14 @@ def main(folder):
         model = tiny.method(name, head="both")
         tiny.trainer(model, folder / name, per_device_train_batch_size=8, optim="sgd").train_stream(stream()[:2])
         save_file(model.tensors(), folder / f"{name}-{dist.get_rank()}.safetensors")
+    for name, options in TWO_VIEWS.items():
+        model = tiny.method(name, **options)
+        trainer = tiny.trainer(model, folder / name, per_device_train_batch_size=7, num_train_epochs=1, probes=["knn"])
+        results = trainer.train_stream(stream()[:2])
+        scores = {"scores": torch.tensor(results["probes"]["knn"]["accuracy_matrix"])}
+        save_file(model.tensors() | model.replay | scores, folder / f"{name}-{dist.get_rank()}.safetensors")
+    own = slice(3 * dist.get_rank(), 3 * dist.get_rank() + 3)
+    save_file({"gradient": gathered_gradient(own)}, folder / f"gathered-{dist.get_rank()}.safetensors")
     dist.destroy_process_group()
 
 
