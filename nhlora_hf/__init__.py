@@ -14,7 +14,6 @@ from nhlora_hf.training.callback import ContinualCallback, NHLoraCallback
 from nhlora_hf.training.lesson import begin_task, end_task
 from nhlora_hf.training.trainer import ContinualTrainer
 from nhlora_hf.tuner.config import NHLoraConfig
-from nhlora_hf.tuner.model import NHLoraModel
 from nhlora_hf.tuner.model import register as _register
 
 _register()
@@ -28,7 +27,6 @@ __all__ = [
     "NHLoraCallback",
     "NHLoraConfig",
     "NHLoraError",
-    "NHLoraModel",
     "Task",
     "TrainingInterruptedError",
     "begin_task",

@@ -1,7 +1,9 @@
 """The tables and the plot that compare methods, from the runs in results/."""
 
 from functools import cache
+from itertools import product
 from pathlib import Path
+from typing import Any
 
 from nhlora_hf.report.grouping import Row, group
 from nhlora_hf.report.plots import accuracy_over_tasks
@@ -16,9 +18,17 @@ PAPERS_ABLATIONS = (
 )
 DEPARTURES = (
     "global_loss learnt_head learnt_router empty_new_slots no_damping no_drift_compensation unprotected_core "
-    "no_prefix_features reuse_trains_core_only"
+    "no_prefix_features no_domain_merge reuse_trains_core_only"
 )
-FINAL, NOT_RUN = "final_accuracy", "not run"
+TWO_VIEWS = ("ssl_finetune", "der", "si", "pnn", "lump", "cassle", "co2l")
+STRUCTURES = {
+    "nhlora": "the planner",
+    "no_new_slots": "never open",
+    "always_open": "always open",
+    "unmerged": "always open, no consolidation",
+    "three_slots": "the planner, 3 slots a block",
+}
+FINAL = "final_accuracy"
 
 
 @cache
@@ -36,7 +46,7 @@ def rows(name: str) -> list[Row]:
 def _finals(name: str) -> list[str]:
     """Under the method's own head, and under ours."""
     finals = {row.head == "calibrated": cell(row, FINAL) for row in rows(name)}
-    return [finals.get(ours, "") for ours in (False, True)] if finals else [NOT_RUN] * 2
+    return [finals.get(ours, "") for ours in (False, True)]
 
 
 def _seeds(names: list[str]) -> str:
@@ -47,10 +57,11 @@ def _seeds(names: list[str]) -> str:
 def comparison(*protocols: str) -> Table:
     header = [f"`{protocol}`, {head} head" for protocol in protocols for head in ("own", "our")]
     table = [["Final accuracy, %", *header, "Seeds"]]
-    for method in METHODS:
+    for method in [*METHODS[:-2], "first", *METHODS[-2:]]:
         names = [f"{protocol}-{method}" for protocol in protocols]
-        if rows(names[0]):
-            table.append([f"`{method}`", *(final for name in names for final in _finals(name)), _seeds(names)])
+        if any(map(rows, names)):
+            title = "`nhlora`, adapters train on task 1 only" if method == "first" else f"`{method}`"
+            table.append([title, *(final for name in names for final in _finals(name)), _seeds(names)])
     return table
 
 
@@ -72,16 +83,54 @@ def ablations(protocol: str) -> Table:
     table = [["Config", *(FIGURES[key][0] for key in keys), "Seeds"]]
     for ablation in ["nhlora", *PAPERS_ABLATIONS.split(), *DEPARTURES.split()]:
         name = f"{protocol}-{ablation}"
-        figures = [cell(rows(name)[0], key) for key in keys] if rows(name) else [NOT_RUN, "", "", ""]
+        figures = [cell(rows(name)[0], key) for key in keys]
         table.append([f"`{ablation}`", *figures, _seeds([name])])
     return table
 
 
-def variants(*protocols: str) -> Table:
-    table = [["Final accuracy, %", *(f"`{protocol}`" for protocol in protocols), "Seeds"]]
-    for variant, title in [("first", "adapters train on task 1 only"), ("no_prefix_features", "departure 8 off")]:
-        names = [f"{protocol}-{variant}" for protocol in protocols]
-        table.append([title, *(cell(rows(name)[0], FINAL) for name in names), _seeds(names)])
+def _size(task: dict[str, Any]) -> list[str]:
+    """The slots, and the adapters' parameters in thousands."""
+    sizes = task["efficiency"]
+    adapters = sizes["parameters_stored"] - sizes["head_parameters"]
+    return [str(sum(len(block["ranks"]) for block in task["slots"])), f"{adapters / 1000:.0f}"]
+
+
+def structures(*protocols: str) -> Table:
+    table = [["Protocol", "Growth", "final, %", "slots", "adapter parameters, thousands"]]
+    for protocol, (variant, title) in product(protocols, STRUCTURES.items()):
+        for row in rows(f"{protocol}-{variant}"):
+            first = Row(title, row.runs[:1])
+            table.append([f"`{protocol}`", title, cell(first, FINAL), *_size(first.runs[0].tasks[-1])])
+    return table
+
+
+def lengths(*names: str) -> Table:
+    table = [["Tasks", "final, %", "adapter parameters after each fifth of the stream, thousands"]]
+    for (row,) in map(rows, names):
+        tasks = row.runs[0].tasks
+        sizes = [_size(task)[1] for task in tasks[len(tasks) // 5 - 1 :: len(tasks) // 5]]
+        table.append([str(len(tasks)), cell(row, FINAL), ", ".join(sizes)])
+    return table
+
+
+def retention(*protocols: str) -> Table:
+    kinds = ("features", "relations", "predictor")
+    body = [[f"`{kind}`", *(cell(rows(f"retention-{p}-{kind}")[0], FINAL) for p in protocols)] for kind in kinds]
+    return [["Final accuracy, %", *(f"`{protocol}`" for protocol in protocols)], *body]
+
+
+def probed(protocol: str, *methods: str) -> Table:
+    figures = {"final": FINAL, "forgetting": "forgetting", "forward transfer": "forward_transfer"}
+    keys = {f"{probe}, {title}": f"{probe}.{key}" for probe in ("knn", "linear") for title, key in figures.items()}
+    found = {method: rows(f"{protocol}-{method}") for method in methods}
+    first = found[methods[0]][0]
+    bare = [cell(first, key.replace(FINAL, "backbone_accuracy")) if FINAL in key else "" for key in keys.values()]
+    table = [["In %", "images kept", *keys, "our head, final"]]
+    table.append(["untouched backbone", "", *bare, _finals(f"{protocol}-simplecil")[1]])
+    for method, heads in found.items():
+        own, ours = (Row(method, row.runs[:1]) for row in (heads[0], heads[-1]))
+        kept = "all" if method == "joint" else str(own.runs[0].settings.get("images_kept", ""))
+        table.append([f"`{method}`", kept, *(cell(own, key) for key in keys.values()), cell(ours, FINAL)])
     return table
 
 
@@ -96,13 +145,14 @@ def best_rate(method: str) -> float:
     return max(finals, key=lambda rate: [round(final, 6) for final in finals[rate]])
 
 
-def search() -> Table:
+def search(group: str) -> Table:
     def result(method: str, rate: float, heads: list[Row]) -> str:
         text = f"{rate:g}: {' / '.join(cell(row, FINAL) for row in heads)}"
         return f"**{text}**" if rate == best_rate(method) else text
 
-    body = [[f"`{name}`", *(result(name, *item) for item in searched(name).items())] for name in METHODS[1:]]
-    return [["Rate: own head / our head, %", "Low", "Middle", "High"], *body]
+    names, own = (METHODS[1:], "own head") if group == "classifiers" else (TWO_VIEWS, "kNN")
+    body = [[f"`{name}`", *(result(name, *item) for item in searched(name).items())] for name in names if searched(name)]
+    return [[f"Rate: {own} / our head, %", "Low", "Middle", "High"], *body]
 
 
 def write_plot() -> None:

@@ -5,7 +5,8 @@ import re
 from collections import Counter
 from typing import Any
 
-from comparisons import ROOT, ablations, comparison, costs, over_tasks, search, variants, write_plot
+import comparisons
+from comparisons import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "docs/results.md", ROOT / "docs/performance.md"]
 Table = list[list[str]]
@@ -57,6 +58,22 @@ def rejection() -> Table:
     ]
     header = ["Known images rejected", "Unknown images rejected", "Expected calibration error"]
     return [header, [*shares, f"{figures['calibration_error']:.3f}"]]
+
+
+def gap(*protocols: str) -> Table:
+    table = [["Final accuracy, %", "as run", "fresh statistics", "and true routing", "`joint`, our head"]]
+    for protocol in protocols:
+        joint = read(f"{protocol}-joint")["calibrated_head"]["final_accuracy"]
+        table.append([f"`{protocol}`", *map(percent, [*read(f"gap-{protocol}").values(), joint])])
+    return table
+
+
+def unlabeled() -> Table:
+    rows = [
+        [domain, *(percent(share) for shares in scored.values() for share in shares)]
+        for domain, scored in read("unlabeled").items()
+    ]
+    return [["Accuracy in %, given unlabelled", "on those, before", "after", "on photos, before", "after"], *rows]
 
 
 def readouts() -> Table:
@@ -111,8 +128,10 @@ def many_tasks() -> Table:
 TABLES: dict[str, Any] = {
     table.__name__: table
     for table in [
-        *(decisions, loader, many_images, many_tasks, metrics, readouts, rejection, speed, year),
-        *(ablations, comparison, costs, over_tasks, search, variants),
+        *(decisions, gap, loader, many_images, many_tasks, metrics, readouts, rejection, speed, unlabeled, year),
+        *(comparisons.ablations, comparisons.comparison, comparisons.costs, comparisons.lengths),
+        *(comparisons.over_tasks, comparisons.probed, comparisons.retention, comparisons.search),
+        comparisons.structures,
     ]
 }
 
@@ -132,4 +151,4 @@ def filled(text: str) -> str:
 if __name__ == "__main__":
     for page in PAGES:
         page.write_text(filled(page.read_text(encoding="utf-8")), encoding="utf-8")
-    write_plot()
+    comparisons.write_plot()
