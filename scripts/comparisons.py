@@ -5,6 +5,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from nhlora_hf import NHLoraConfig
 from nhlora_hf.report.grouping import Row, group
 from nhlora_hf.report.plots import accuracy_over_tasks
 from nhlora_hf.report.runs import read_runs
@@ -18,7 +19,7 @@ PAPERS_ABLATIONS = (
 )
 DEPARTURES = (
     "global_loss learnt_head learnt_router empty_new_slots no_damping no_drift_compensation unprotected_core "
-    "no_prefix_features no_domain_merge reuse_trains_core_only"
+    "no_prefix_features reuse_trains_core_only"
 )
 TWO_VIEWS = ("ssl_finetune", "der", "si", "pnn", "lump", "cassle", "co2l")
 STRUCTURES = {
@@ -43,9 +44,14 @@ def rows(name: str) -> list[Row]:
     return protocol.rows
 
 
+def is_plain(row: Row) -> bool:
+    """Whether it ran with the plain options of docs/results.md."""
+    return row.runs[0].settings.get("method_args.shrinkage") != NHLoraConfig.shrinkage
+
+
 def _finals(name: str) -> list[str]:
     """Under the method's own head, and under ours."""
-    finals = {row.head == "calibrated": cell(row, FINAL) for row in rows(name)}
+    finals = {row.head == "calibrated": cell(row, FINAL) + " †" * is_plain(row) for row in rows(name)}
     return [finals.get(ours, "") for ours in (False, True)]
 
 
@@ -151,7 +157,9 @@ def search(group: str) -> Table:
         return f"**{text}**" if rate == best_rate(method) else text
 
     names, own = (METHODS[1:], "own head") if group == "classifiers" else (TWO_VIEWS, "kNN")
-    body = [[f"`{name}`", *(result(name, *item) for item in searched(name).items())] for name in names if searched(name)]
+    body = [
+        [f"`{name}`", *(result(name, *item) for item in searched(name).items())] for name in names if searched(name)
+    ]
     return [[f"Rate: {own} / our head, %", "Low", "Middle", "High"], *body]
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 RESULTS = Path(__file__).parents[1] / "results"
-DROPPED = ("name", "classes", "consolidation", "accuracies", "fingerprint", "head_only")
+DROPPED = ("name", "classes", "consolidation", "accuracies", "fingerprint", "head_only", "probes", "task_il")
 
 
 def trimmed(task: dict[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from tests.support.processes import ROOT
 ABLATIONS = sorted(path.stem for path in ROOT.glob("configs/ablations/*.yaml"))
 # What a tiny run needs for a switch to matter: a rank budget above r, high novelty with low conflict, or a merge.
 OCCASIONS = {
+    "no_planner": {"merge_same_domain": False},
     "no_dynamic_rank": {"r_min": 3},
     "novelty_only": {"conflict_threshold": 1e4},
     "conflict_only": {"conflict_threshold": 1e4},

@@ -7,6 +7,7 @@ import pytest
 import tables
 
 from nhlora_hf import ContinualArguments, NHLoraConfig, get_method
+from nhlora_hf.cli.grid import read_grid
 from nhlora_hf.cli.settings import ModelKeys, Settings
 from nhlora_hf.tuner.config import PRESETS
 
@@ -30,23 +31,24 @@ def default_rate(method):
     )
 
 
-@pytest.mark.parametrize("method", comparisons.METHODS[1:])
+@pytest.mark.parametrize("method", [*comparisons.METHODS[1:], "ssl_finetune", "lump", "cassle", "co2l"])
 def test_each_default_rate_is_the_best_of_three_on_validation(method):
     runs = [heads[0].runs[0] for heads in comparisons.searched(method).values()]
     assert [run.settings["eval_split"] for run in runs] == ["validation"] * 3
     assert default_rate(method) == comparisons.best_rate(method)
 
 
-RECORDED = [path.stem.split("-")[:2] for path in sorted(comparisons.RESULTS.glob("*-*.json"))]
+RECORDED = [path.stem for path in sorted(comparisons.RESULTS.glob("*-*.json"))]
 ABLATIONS = [path.stem for path in tables.ROOT.glob("configs/ablations/*.yaml")]
+METHODS = (*comparisons.METHODS, *comparisons.TWO_VIEWS)
+PLAIN = {"shrinkage": 0.3}  # the one plain option that those runs record
 
 
 @pytest.mark.parametrize(
-    ("protocol", "name"),
-    [pair for pair in RECORDED if pair[0] not in ("search", "year") and pair[1] in (*comparisons.METHODS, *ABLATIONS)],
+    "run", [run for run in RECORDED if run.split("-")[0] not in ("search", "year") and run.split("-")[1] in (*METHODS, *ABLATIONS)]
 )
-def test_the_published_runs_used_todays_defaults(protocol, name):
-    config = tables.read(f"{protocol}-{name}")["config"]
+def test_the_published_runs_used_the_defaults_or_are_marked(run):
+    config, name = tables.read(run)["config"], run.split("-")[1]
     recorded, method = config["method_args"] | {"layers_to_transform": None}, config["method"]
     if name in ABLATIONS:
         given = Settings.read([tables.ROOT / f"configs/ablations/{name}.yaml"], []).given(ModelKeys)
@@ -55,9 +57,18 @@ def test_the_published_runs_used_todays_defaults(protocol, name):
         expected = NHLoraConfig.preset(name).options()
     else:
         expected = dataclasses.asdict(get_method(name).Options(head="both")) | {"tasks": config["num_tasks"] or 6}
-    assert recorded.items() <= expected.items() and config["eval_split"] is None
-    assert method == "simplecil" or config["learning_rate"] == default_rate(method)
+    if comparisons.is_plain(comparisons.rows(run)[0]):
+        assert recorded.items() <= (expected | PLAIN).items()
+    else:
+        assert recorded == {key: expected[key] for key in recorded} and {"shrinkage", "prefix_gain"} <= set(recorded)
+    assert config["eval_split"] is None and (method == "simplecil" or config["learning_rate"] == default_rate(method))
 
 
-def test_the_table_of_ablations_has_every_config():
-    assert sorted(row[0].strip("`") for row in comparisons.ablations("mixed")[2:]) == sorted(ABLATIONS)
+def test_the_table_of_ablations_has_every_config_that_the_plain_options_leave_on():
+    shown = [row[0].strip("`") for row in comparisons.ablations("plain")[2:]]
+    assert sorted([*shown, "no_domain_merge"]) == sorted(ABLATIONS)
+
+
+def test_every_grid_is_valid():
+    for grid in tables.ROOT.glob("configs/grids/*.yaml"):
+        assert read_grid(grid, [], {})

@@ -1,13 +1,32 @@
 # The search for each method's learning rate: three rates, on the first two tasks of cifar50, scored on validation.
 - configs: &cifar50 [../small/cifar50.yaml]
-  set: {eval_split: validation, num_classes: 20, num_tasks: 2}
+  set: {eval_split: validation, num_classes: 20, num_tasks: 2,
+        method_args: {shrinkage: 0.3, prefix_gain: 1, margin: 0, merge_same_domain: false, damping_images: 1}}
   vary: {method: [nhlora, nhlora_paper], learning_rate: &rates [0.0007, 0.002, 0.006]}
 - configs: *cifar50
-  set: &both {eval_split: validation, num_classes: 20, num_tasks: 2, method_args.head: both}
-  vary: {method: [ranpac, coda_prompt, cl_lora, joint], learning_rate: *rates}
+  set: &plain {eval_split: validation, num_classes: 20, num_tasks: 2,
+               method_args: {head: both, shrinkage: 0.3, prefix_gain: 1}}
+  vary: {method: [ranpac, coda_prompt, cl_lora], learning_rate: *rates}
 - configs: *cifar50
-  set: *both
-  vary: {method: [lora], learning_rate: [0.0002, 0.0007, 0.002]}
+  set: *plain
+  vary: {method: [joint], method_args.margin: [0], learning_rate: *rates}
 - configs: *cifar50
-  set: *both
+  set: *plain
+  vary: {method: [lora], learning_rate: &lower [0.0002, 0.0007, 0.002]}
+- configs: *cifar50
+  set: *plain
   vary: {method: [l2p], learning_rate: [0.002, 0.006, 0.02]}
+- configs: *cifar50
+  set: &views {eval_split: validation, num_classes: 20, num_tasks: 2, bf16_base: true, method_args.head: both}
+  vary: {method: [cassle, co2l], learning_rate: *lower}
+- configs: *cifar50
+  set: *views
+  vary: {method: [ssl_finetune], learning_rate: [0.00007, 0.0002, 0.0007]}
+- configs: *cifar50
+  set: *views
+  vary: {method: [lump], learning_rate: [0.00002, 0.00007, 0.0002]}
+
+# The kinds of retention.
+- configs: [../small/cifar50.yaml, ../small/signs.yaml]
+  set: {eval_split: validation, bf16_base: true}
+  vary: {method_args.retention: [features, relations, predictor]}

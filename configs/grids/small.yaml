@@ -1,15 +1,61 @@
-# The comparisons and ablations of docs/results.md. Add `seed: [42, 43, 44]` under `vary` for more seeds.
-- configs: [../small/cifar50.yaml, ../small/mixed.yaml, ../small/signs.yaml]
-  vary: {method: [nhlora, nhlora_paper]}
-- configs: [../small/cifar50.yaml, ../small/mixed.yaml]
-  set: &both {method_args.head: both}
-  vary: {method: [simplecil, ranpac, l2p, coda_prompt, cl_lora, lora, joint]}
-- configs: [../small/cifar100.yaml, ../small/cub200.yaml]
-  vary: {method: [nhlora]}
-- configs: [../small/cifar100.yaml, ../small/signs.yaml, ../small/cub200.yaml]
+# The runs of docs/results.md.
+- configs: &three [../small/cifar50.yaml, ../small/mixed.yaml, ../small/signs.yaml]
+  set: &fast {bf16_base: true}
+  vary: {seed: &seeds [42, 43, 44]}
+- configs: &others [../small/cifar100.yaml, ../small/cub200.yaml, ../small/vit_base.yaml]
+  set: *fast
+  vary: {method_args.train_tasks: [all, first]}
+- configs: *three
+  set: {bf16_base: true, method_args.train_tasks: first}
+- configs: *three
+  set: &both {bf16_base: true, method_args.head: both}
+  vary: {method: [joint], seed: *seeds}
+- configs: [../small/cifar100.yaml]
   set: *both
-  vary: {method: [simplecil, ranpac, joint]}
+  vary: {method: [joint]}
+- configs: *three
+  set: *both
+  vary: {method: [simplecil, ranpac]}
+- configs: *others
+  set: *both
+  vary: {method: [simplecil, ranpac]}
+- configs: &two [../small/cifar50.yaml, ../small/mixed.yaml]
+  set: *both
+  vary: {method: [cl_lora, lora]}
+
+# Growth, and a long stream.
+- configs: *two
+  set: *fast
+  vary: {method_args.policy: [always_open, never_open]}
+- configs: [../small/cifar50.yaml]
+  set: {bf16_base: true, method_args: {policy: always_open, consolidation: false}}
 - configs: [../small/mixed.yaml]
+  set: {bf16_base: true, method_args.max_slots: 3}
+- configs: [../small/cifar100.yaml]
+  set: {bf16_base: true, num_tasks: 50, eval_every_tasks: 10}
+
+# Features.
+- configs: [../small/cifar50.yaml]
+  set: &probed {bf16_base: true, method_args.head: both, probes: [knn, linear]}
+  vary: {method: [ssl_finetune, der, si, pnn, lump, cassle, co2l]}
+- configs: [../small/pacs.yaml]
+  set: *probed
+  vary: {method: [simplecil, lora, cassle, joint]}
+- configs: [../small/cifar50.yaml, ../small/pacs.yaml]
+  set: {bf16_base: true, probes: [knn, linear]}
+
+# With the plain options.
+- configs: *three
+  vary: {method: [nhlora_paper]}
+- configs: *two
+  set: {method_args: {head: both, shrinkage: 0.3, prefix_gain: 1}}
+  vary: {method: [l2p, coda_prompt]}
+- configs: [../small/cub200.yaml]
+  set: {method: joint, method_args: {head: both, shrinkage: 0.3, prefix_gain: 1, margin: 0}}
+- configs: [../small/mixed.yaml]
+  set: &plain {method_args: {shrinkage: 0.3, prefix_gain: 1, margin: 0, merge_same_domain: false, damping_images: 1}}
+- configs: [../small/mixed.yaml]
+  set: *plain
   overlays:
     - ../ablations/conflict_only.yaml
     - ../ablations/empty_new_slots.yaml

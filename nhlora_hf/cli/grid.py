@@ -24,7 +24,7 @@ from nhlora_hf.training.run_folder import RunFolder
 
 MAX_CELLS = 10_000
 MAX_NAME = 160
-_SHAPING = {*RESULT_SETTINGS.split(), "per_device_train_batch_size", "gradient_accumulation_steps"}
+_SHAPING = {*RESULT_SETTINGS.split(), "per_device_train_batch_size", "gradient_accumulation_steps", "probes", "task_il"}
 # Keys that cannot change a result, and so may change between two starts of a grid.
 INCIDENTAL = {item.name for item in fields(ContinualArguments)} - _SHAPING
 logger = logging.getLogger(__name__)

@@ -1,7 +1,7 @@
 """CaSSLe (Fini et al., 2022): a predictor must recover the last task's projections from today's."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
 
@@ -49,6 +49,7 @@ class CaSSLe(SSLMethod):
             check_range(self, "distillation_weight", 0)
 
     lesson = CaSSLeLesson
+    training_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 2e-3}
 
     def make_heads(self) -> dict[str, nn.Module]:
         output = self.projection_width

@@ -1,7 +1,7 @@
 """Co2L (Cha et al., 2021): supervised contrast in which old images are no anchors, and relation distillation."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -76,6 +76,7 @@ class Co2L(ViewMethod):
             check_range(self, "distillation_weight", 0)
 
     lesson = Co2LLesson
+    training_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 7e-4}
 
     def make_heads(self) -> dict[str, nn.Module]:
         wide = self.options.projector_width

@@ -1,7 +1,7 @@
 """LUMP (Madaan et al., 2022): the base loss on blends of the task's images with buffered ones."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -44,3 +44,4 @@ class LUMP(ReplayMethod):
             check_range(self, "alpha", 1e-3)
 
     lesson = LUMPLesson
+    training_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 2e-5}

@@ -196,7 +196,7 @@ def test_lora_is_pefts_and_its_loss_leaves_old_rows_alone(tmp_path):
 
 
 def test_joint_is_lora_on_one_task_of_everything(tmp_path):
-    joint, lora = tiny.method("joint"), tiny.method("lora")
+    joint, lora = tiny.method("joint", margin=0.0), tiny.method("lora")
     trainer = tiny.trainer(joint, tmp_path / "joint")
     (task,) = trainer.train_stream([tiny.task(tiny.names("blue")), tiny.task(tiny.names("red"))])["tasks"]
     tiny.trainer(lora, tmp_path / "lora").train_task(tiny.task(tiny.names("blue") + tiny.names("red")))
@@ -217,3 +217,11 @@ def test_the_calibrated_heads_statistics_follow_the_drift(tmp_path):
         fresh = F.normalize(method.token(method.unpack(method.prefix(pixels)))).view(4, 30, -1).mean(dim=1)
         errors[follows] = (method.calibrated.moments.means[:4, :32] - fresh).norm()
     assert errors[True] < 0.7 * errors[False]
+
+
+def test_joint_has_nhloras_margin(tmp_path):
+    models = [tiny.method("joint"), tiny.method("joint", margin=0.0)]
+    for number, model in enumerate(models):
+        tiny.trainer(model, tmp_path / str(number)).train_stream(tiny.stream()[:1])
+    assert tiny.differing(*(model.tensors() for model in models))
+    assert models[0].options.margin == tiny.NHLoraConfig().margin

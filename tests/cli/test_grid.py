@@ -95,3 +95,9 @@ def test_section_10_has_every_method_on_every_protocol():
     cells = [settings.values for settings in read_grid(ROOT / "configs/grids/section10.yaml", [], {}).values()]
     assert len({(cell["dataset"], cell.get("method"), cell["base_model"]) for cell in cells if "method" in cell}) == 72
     assert len(cells) == (4 * 9 * 2 + 8) * 3
+
+
+def test_asking_for_further_scores_makes_new_cells():
+    grid = ROOT / "configs/grids/search.yaml"
+    plain, *others = (set(read_grid(grid, flags, {})) for flags in ([], ["--probes", "knn"], ["--task_il"]))
+    assert not any(plain & other for other in others)
