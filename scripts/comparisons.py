@@ -129,7 +129,7 @@ def probed(protocol: str, *methods: str) -> Table:
     figures = {"final": FINAL, "forgetting": "forgetting", "forward transfer": "forward_transfer"}
     keys = {f"{probe}, {title}": f"{probe}.{key}" for probe in ("knn", "linear") for title, key in figures.items()}
     found = {method: rows(f"{protocol}-{method}") for method in methods}
-    first = found[methods[0]][0]
+    first = next(iter(found.values()))[0]
     bare = [cell(first, key.replace(FINAL, "backbone_accuracy")) if FINAL in key else "" for key in keys.values()]
     table = [["In %", "images kept", *keys, "our head, final"]]
     table.append(["untouched backbone", "", *bare, _finals(f"{protocol}-simplecil")[1]])

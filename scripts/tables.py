@@ -60,14 +60,6 @@ def rejection() -> Table:
     return [header, [*shares, f"{figures['calibration_error']:.3f}"]]
 
 
-def gap(*protocols: str) -> Table:
-    table = [["Final accuracy, %", "as run", "fresh statistics", "and true routing", "`joint`, our head"]]
-    for protocol in protocols:
-        joint = read(f"{protocol}-joint")["calibrated_head"]["final_accuracy"]
-        table.append([f"`{protocol}`", *map(percent, [*read(f"gap-{protocol}").values(), joint])])
-    return table
-
-
 def unlabeled() -> Table:
     rows = [
         [domain, *(percent(share) for shares in scored.values() for share in shares)]
@@ -128,7 +120,7 @@ def many_tasks() -> Table:
 TABLES: dict[str, Any] = {
     table.__name__: table
     for table in [
-        *(decisions, gap, loader, many_images, many_tasks, metrics, readouts, rejection, speed, unlabeled, year),
+        *(decisions, loader, many_images, many_tasks, metrics, readouts, rejection, speed, unlabeled, year),
         *(comparisons.ablations, comparisons.comparison, comparisons.costs, comparisons.lengths),
         *(comparisons.over_tasks, comparisons.probed, comparisons.retention, comparisons.search),
         comparisons.structures,

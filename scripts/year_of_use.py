@@ -11,7 +11,8 @@ from statistics import fmean
 
 import datasets
 
-from nhlora_hf import Classifier, NHLoraConfig
+from nhlora_hf import Classifier
+from nhlora_hf.cli.settings import ModelKeys, Settings
 from nhlora_hf.data.examples import column_values
 from nhlora_hf.data.sources import load_splits
 
@@ -37,12 +38,14 @@ def main() -> None:
     parser.add_argument("--dataset", required=True)
     parser.add_argument("--split", default="test")
     parser.add_argument("--seed", type=int, default=0, help="draws the classes and their sizes")
-    parser.add_argument("--train_tasks", default="all", help="none gives the frozen backbone under the same head")
-    parser.add_argument("--image_size", type=int)
-    options = parser.parse_args()
+    parser.add_argument("--config", nargs="*", default=[], help="YAML files with method_args")
+    options, flags = parser.parse_known_args()
     splits = load_splits(options.dataset)
     rounds = draw_rounds(column_values(splits["train"], LABEL)[1], options.seed)
-    classifier = Classifier.create(image_size=options.image_size, config=NHLoraConfig(train_tasks=options.train_tasks))
+    settings = Settings.read(options.config, flags)
+    settings.require_only(ModelKeys)
+    keys = ModelKeys(**settings.given(ModelKeys))
+    classifier = Classifier.create(keys.base_model, image_size=keys.image_size, config=keys.config())
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
         for number, sizes in enumerate(rounds):
             classifier.learn(first_of_each(splits["train"], sizes), Path(scratch, str(number)), label_column=LABEL)

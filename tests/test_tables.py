@@ -45,7 +45,12 @@ PLAIN = {"shrinkage": 0.3}  # the one plain option that those runs record
 
 
 @pytest.mark.parametrize(
-    "run", [run for run in RECORDED if run.split("-")[0] not in ("search", "year") and run.split("-")[1] in (*METHODS, *ABLATIONS)]
+    "run",
+    [
+        run
+        for run in RECORDED
+        if run.split("-")[0] not in ("search", "year") and run.split("-")[1] in (*METHODS, *ABLATIONS)
+    ],
 )
 def test_the_published_runs_used_the_defaults_or_are_marked(run):
     config, name = tables.read(run)["config"], run.split("-")[1]
