@@ -1,6 +1,8 @@
 """Tables for the terminal. Names come from users and strangers, so they are shown and never interpreted."""
 
 import json
+import os
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -16,13 +18,21 @@ from nhlora_hf.text import printable
 from nhlora_hf.training.run_folder import SECOND_HEAD
 
 
+def _print(line: str) -> None:
+    try:
+        print(line, flush=True)
+    except BrokenPipeError:  # the reader has had enough, as with `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail too
+        raise SystemExit(141) from None
+
+
 def say(line: object) -> None:
     if rank() == 0:
-        print(printable(line), flush=True)
+        _print(printable(line))
 
 
 def say_json(value: object) -> None:
-    print(json.dumps(value), flush=True)
+    _print(json.dumps(value))
 
 
 def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
