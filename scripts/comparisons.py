@@ -127,7 +127,8 @@ def retention(*protocols: str) -> Table:
 
 def probed(protocol: str, *methods: str) -> Table:
     figures = {"final": FINAL, "forgetting": "forgetting", "forward transfer": "forward_transfer"}
-    keys = {f"{probe}, {title}": f"{probe}.{key}" for probe in ("knn", "linear") for title, key in figures.items()}
+    probes = {"kNN": "knn", "linear": "linear"}
+    keys = {f"{name}, {title}": f"{probe}.{key}" for name, probe in probes.items() for title, key in figures.items()}
     found = {method: rows(f"{protocol}-{method}") for method in methods}
     first = next(iter(found.values()))[0]
     bare = [cell(first, key.replace(FINAL, "backbone_accuracy")) if FINAL in key else "" for key in keys.values()]

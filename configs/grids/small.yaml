@@ -34,7 +34,7 @@
 - configs: [../small/cifar100.yaml]
   set: {bf16_base: true, num_tasks: 50, eval_every_tasks: 10}
 
-# Features. Of these, only der and pnn are recorded so far.
+# Features.
 - configs: [../small/cifar50.yaml]
   set: &probed {bf16_base: true, method_args.head: both, probes: [knn, linear]}
   vary: {method: [ssl_finetune, der, si, pnn, lump, cassle, co2l]}
