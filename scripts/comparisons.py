@@ -5,7 +5,6 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from nhlora_hf import NHLoraConfig
 from nhlora_hf.report.grouping import Row, group
 from nhlora_hf.report.plots import accuracy_over_tasks
 from nhlora_hf.report.runs import read_runs
@@ -44,14 +43,9 @@ def rows(name: str) -> list[Row]:
     return protocol.rows
 
 
-def is_plain(row: Row) -> bool:
-    """Whether it ran with the plain options of docs/results.md."""
-    return row.runs[0].settings.get("method_args.shrinkage") != NHLoraConfig.shrinkage
-
-
 def _finals(name: str) -> list[str]:
     """Under the method's own head, and under ours."""
-    finals = {row.head == "calibrated": cell(row, FINAL) + " †" * is_plain(row) for row in rows(name)}
+    finals = {row.head == "calibrated": cell(row, FINAL) for row in rows(name)}
     return [finals.get(ours, "") for ours in (False, True)]
 
 

@@ -62,7 +62,7 @@ def test_the_published_runs_used_the_defaults_or_are_marked(run):
         expected = NHLoraConfig.preset(name).options()
     else:
         expected = dataclasses.asdict(get_method(name).Options(head="both")) | {"tasks": config["num_tasks"] or 6}
-    if comparisons.is_plain(comparisons.rows(run)[0]):
+    if run.startswith("plain-"):
         assert recorded.items() <= (expected | PLAIN).items()
     else:
         assert recorded == {key: expected[key] for key in recorded} and {"shrinkage", "prefix_gain"} <= set(recorded)

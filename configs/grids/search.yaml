@@ -1,29 +1,21 @@
 # The search for each method's learning rate: three rates, on the first two tasks of cifar50, scored on validation.
 - configs: &cifar50 [../small/cifar50.yaml]
-  set: {eval_split: validation, num_classes: 20, num_tasks: 2,
-        method_args: {shrinkage: 0.3, prefix_gain: 1, margin: 0, merge_same_domain: false, damping_images: 1}}
+  set: {eval_split: validation, num_classes: 20, num_tasks: 2, bf16_base: true}
   vary: {method: [nhlora, nhlora_paper], learning_rate: &rates [0.0007, 0.002, 0.006]}
 - configs: *cifar50
-  set: &plain {eval_split: validation, num_classes: 20, num_tasks: 2,
-               method_args: {head: both, shrinkage: 0.3, prefix_gain: 1}}
-  vary: {method: [ranpac, coda_prompt, cl_lora], learning_rate: *rates}
+  set: &both {eval_split: validation, num_classes: 20, num_tasks: 2, bf16_base: true, method_args.head: both}
+  vary: {method: [ranpac, coda_prompt, cl_lora, joint], learning_rate: *rates}
 - configs: *cifar50
-  set: *plain
-  vary: {method: [joint], method_args.margin: [0], learning_rate: *rates}
+  set: *both
+  vary: {method: [lora, cassle, co2l], learning_rate: [0.0002, 0.0007, 0.002]}
 - configs: *cifar50
-  set: *plain
-  vary: {method: [lora], learning_rate: &lower [0.0002, 0.0007, 0.002]}
-- configs: *cifar50
-  set: *plain
+  set: *both
   vary: {method: [l2p], learning_rate: [0.002, 0.006, 0.02]}
 - configs: *cifar50
-  set: &views {eval_split: validation, num_classes: 20, num_tasks: 2, bf16_base: true, method_args.head: both}
-  vary: {method: [cassle, co2l], learning_rate: *lower}
-- configs: *cifar50
-  set: *views
+  set: *both
   vary: {method: [ssl_finetune], learning_rate: [0.00007, 0.0002, 0.0007]}
 - configs: *cifar50
-  set: *views
+  set: *both
   vary: {method: [lump], learning_rate: [0.00002, 0.00007, 0.0002]}
 
 # The kinds of retention.

@@ -10,7 +10,7 @@
 - configs: *three
   set: &both {bf16_base: true, method_args.head: both}
   vary: {method: [joint], seed: *seeds}
-- configs: [../small/cifar100.yaml]
+- configs: [../small/cifar100.yaml, ../small/cub200.yaml]
   set: *both
   vary: {method: [joint]}
 - configs: *three
@@ -21,7 +21,10 @@
   vary: {method: [simplecil, ranpac]}
 - configs: &two [../small/cifar50.yaml, ../small/mixed.yaml]
   set: *both
-  vary: {method: [cl_lora, lora]}
+  vary: {method: [l2p, coda_prompt, cl_lora, lora]}
+- configs: *three
+  set: *fast
+  vary: {method: [nhlora_paper]}
 
 # Growth, and a long stream.
 - configs: *two
@@ -44,14 +47,7 @@
 - configs: [../small/cifar50.yaml, ../small/pacs.yaml]
   set: {bf16_base: true, probes: [knn, linear]}
 
-# With the plain options.
-- configs: *three
-  vary: {method: [nhlora_paper]}
-- configs: *two
-  set: {method_args: {head: both, shrinkage: 0.3, prefix_gain: 1}}
-  vary: {method: [l2p, coda_prompt]}
-- configs: [../small/cub200.yaml]
-  set: {method: joint, method_args: {head: both, shrinkage: 0.3, prefix_gain: 1, margin: 0}}
+# The ablations, with the plain options.
 - configs: [../small/mixed.yaml]
   set: &plain {method_args: {shrinkage: 0.3, prefix_gain: 1, margin: 0, merge_same_domain: false, damping_images: 1}}
 - configs: [../small/mixed.yaml]

@@ -81,7 +81,7 @@ class RanPAC(Method):
             check_range(self, "adapter_width", 1, 4096)
             check_range(self, "random_features", 1, 20_000)
 
-    training_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 2e-3}
+    training_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 6e-3}
     drifts = False
 
     def build(self) -> None:
