@@ -4,7 +4,7 @@ import hashlib
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -96,6 +96,7 @@ class Examples:
     rows: list[int]
     labels: list[str]
     order: list[str]
+    split: str | None = None
 
     @classmethod
     def of(
@@ -133,12 +134,25 @@ class Examples:
         return [name for name in self.order if name in present]
 
     def image(self, index: int) -> Image.Image:
-        return open_image(self.sources[self.rows[index]], f"row {self.rows[index]}, of class {self.labels[index]}")
+        return open_image(self.source(index), self.name(index))
+
+    def source(self, index: int) -> Any:
+        """An image as `open_image` takes it."""
+        return self.sources[self.rows[index]]
+
+    def name(self, index: int) -> str:
+        """What messages call an image."""
+        source = self.source(index)
+        return source if isinstance(source, str) else f"row {self.rows[index]}, of class {self.labels[index]}"
+
+    def digests(self) -> list[bytes]:
+        """A digest of each image's pixels."""
+        return list(pixel_digests(self.image, len(self), False).values())
 
     def select(self, indices: Iterable[int], order: list[str] | None = None) -> Self:
         chosen = list(indices)
         rows, labels = [self.rows[i] for i in chosen], [self.labels[i] for i in chosen]
-        return type(self)(self.sources, rows, labels, order or self.order)
+        return replace(self, rows=rows, labels=labels, order=order or self.order)
 
     @cached_property
     def _by_class(self) -> dict[str, list[int]]:

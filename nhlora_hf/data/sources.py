@@ -2,9 +2,11 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import datasets
 import pyarrow as pa
@@ -12,6 +14,7 @@ import pyarrow.parquet as pq
 
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.folders import SPLITS, files_under, read_class_folders, read_unlabeled, split_folders
+from nhlora_hf.data.images import Source
 from nhlora_hf.errors import NHLoraError, first_line, require, require_known
 from nhlora_hf.locations import require_hub_id
 
@@ -61,21 +64,33 @@ def load_splits(
 
 
 def load_examples(
-    data: str | Path | datasets.Dataset,
+    data: Any,
     splits: list[str],
     image_column: str | None,
     label_column: str | None,
     skip_unreadable: bool,
     unlabeled: bool = False,
+    *,
+    first_round: bool = True,
 ) -> Examples:
     """The first of `splits` that `data` has, with every image known to be readable."""
+    split = None
     if not isinstance(data, datasets.Dataset):
         found = load_splits(data, skip_unreadable, unlabeled)
         split = next((name for name in splits if name in found), splits[0])
         require_known([split], found, "split")
         data = found[split]
     examples = Examples.unlabeled(data, image_column) if unlabeled else Examples.of(data, image_column, label_column)
-    return examples.readable(skip_unreadable)
+    return replace(examples.readable(skip_unreadable), split=split)
+
+
+def list_images(paths: Iterable[str | Path]) -> list[tuple[str, Source]]:
+    """Each image under `paths`, as a name to print and a source for `open_image`."""
+    images: list[tuple[str, Source]] = []
+    for path in (Path(path).expanduser() for path in paths):
+        require(path.exists(), f"no file or folder at {path}")
+        images += [(str(file), file) for file in files_under(path)]
+    return images
 
 
 def _read_parquet(paths: list[Path]) -> datasets.Dataset:
