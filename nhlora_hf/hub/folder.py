@@ -1,10 +1,7 @@
 """An adapter folder: written whole or not at all, and read without trusting it."""
 
 import json
-import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +13,12 @@ from torch import Tensor
 
 from nhlora_hf.errors import NHLoraError, first_line, require
 from nhlora_hf.hub.card import model_card
+from nhlora_hf.hub.delivery import deliver as deliver
+from nhlora_hf.hub.delivery import require_free as require_free
+from nhlora_hf.hub.delivery import require_writable as require_writable
+from nhlora_hf.hub.delivery import whole_folder as whole_folder
+from nhlora_hf.hub.delivery import work_folder as work_folder
+from nhlora_hf.hub.delivery import write_whole as write_whole
 from nhlora_hf.tuner.adapter import Adapter, Snapshot
 from nhlora_hf.tuner.config import NHLoraConfig
 from nhlora_hf.tuner.state import STATE_NAME
@@ -37,37 +40,6 @@ def task_folders(run: Path) -> list[Path]:
     return sorted(numbered, key=lambda folder: int(folder.name.removeprefix("task-")))
 
 
-def require_free(folder: Path) -> None:
-    free = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
-    require(free, f"{folder} already exists, and an adapter is never overwritten; choose another output_dir")
-
-
-def write_whole(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    _flush(partial)
-    partial.replace(path)
-
-
-@contextmanager
-def whole_folder(folder: Path) -> Iterator[Path]:
-    """Gives a hidden folder to fill, which takes `folder`'s name once all of it is on disk."""
-    folder = folder.resolve()
-    require_free(folder)
-    partial = folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    try:
-        partial.mkdir(parents=True)
-        yield partial
-        for path in partial.iterdir():
-            _flush(path)
-        partial.replace(folder)
-    except SafetensorError as error:
-        raise OSError(f"cannot write {folder} ({first_line(error)})") from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-
-
 def save_adapter(model: PeftModel, processor: Any, folder: Path, results: dict[str, Any] | None = None) -> None:
     """The active adapter, whatever its name, with its state, preprocessing and card."""
     adapter = Adapter(model)
@@ -79,11 +51,6 @@ def save_adapter(model: PeftModel, processor: Any, folder: Path, results: dict[s
         (partial / CARD_NAME).write_text(model_card(adapter.config, adapter.state.log, results), encoding="utf-8")
         for name in FILES:
             shutil.copymode(partial / CONFIG_NAME, partial / name)  # safetensors writes for its owner alone
-
-
-def _flush(path: Path) -> None:
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())
 
 
 def read_json(path: Path) -> dict[str, Any]:
