@@ -16,8 +16,8 @@ from nhlora_hf.fields import check_types
 from nhlora_hf.methods.heads import DEFAULTS, CalibratedHead, Head, LearntHead, TaskHead
 from nhlora_hf.tuner.backbones import Backbone
 from nhlora_hf.tuner.config import NHLoraConfig
-from nhlora_hf.tuner.head import pool_prefix
 from nhlora_hf.tuner.model import DEFAULT_BLOCKS
+from nhlora_hf.tuner.pooling import pool_prefix
 
 
 @dataclass

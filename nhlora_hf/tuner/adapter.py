@@ -17,9 +17,10 @@ from nhlora_hf.tuner.backbones import Backbone
 from nhlora_hf.tuner.bank import Bank
 from nhlora_hf.tuner.config import NHLoraConfig
 from nhlora_hf.tuner.forward import Encoding, encode, frozen_prefix
-from nhlora_hf.tuner.head import CosineHead, Head, pool_prefix
+from nhlora_hf.tuner.head import CosineHead, Head
 from nhlora_hf.tuner.layer import NHLoraLayer
 from nhlora_hf.tuner.model import build_parts, portable_key, publish_labels
+from nhlora_hf.tuner.pooling import pool_prefix
 from nhlora_hf.tuner.state import STATE_NAME, ContinualState, StateSource
 
 

@@ -14,7 +14,7 @@ from transformers.modeling_outputs import ImageClassifierOutput
 from nhlora_hf.errors import NHLoraError, require
 from nhlora_hf.tuner.backbones import Backbone
 from nhlora_hf.tuner.config import NHLoraConfig
-from nhlora_hf.tuner.head import pool_prefix
+from nhlora_hf.tuner.pooling import pool_prefix
 from nhlora_hf.tuner.router import pool
 
 
