@@ -1,5 +1,6 @@
 """Names come from users and strangers. These keep them text."""
 
+import os
 import re
 
 
@@ -11,3 +12,12 @@ def printable(value: object) -> str:
 def as_text(value: object) -> str:
     """For Markdown: no markup, HTML, table cell or link can begin in a character reference."""
     return re.sub(r"[^\w ,]|_", lambda match: f"&#{ord(match[0])};", str(value))
+
+
+def expand_home(path: str | os.PathLike[str]) -> str:
+    """Replace a leading `~`. `Path` would drop the `./` that marks no Hub id, and fail on a name like `~draft.png`.
+
+    Args:
+        path: A path or a Hub id, as the user wrote it.
+    """
+    return os.path.expanduser(path)  # noqa: PTH111

@@ -76,7 +76,7 @@ def test_the_hand_written_loop_runs_in_two_processes(desk):
 def test_every_option_is_explained():
     text = "".join(
         (ROOT / f"docs/{page}.md").read_text(encoding="utf-8")
-        for page in ("configuration", "method", "baselines", "representation")
+        for page in ("configuration", "own-images", "method", "baselines", "representation")
     )
     keys = [*option_types(), *(key for group in GROUPS for key in group.__annotations__)]
     keys += [key for name in tiny.METHODS for key in get_method(name).Options.__dataclass_fields__]

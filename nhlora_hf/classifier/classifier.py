@@ -1,5 +1,6 @@
 """`Classifier`: a published adapter with its backbone and preprocessing, for people with folders of photos."""
 
+import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -7,33 +8,48 @@ from pathlib import Path
 from typing import Any, Self, TypeAlias
 
 import datasets
+import numpy as np
 import torch
 from peft import PeftModel, get_peft_model, set_peft_model_state_dict
 from PIL import Image
 
 from nhlora_hf.classifier.base_model import DEFAULT_BASE, load_backbone, saved_processor, whole_image_processor
 from nhlora_hf.classifier.export import export
-from nhlora_hf.classifier.learning import learn
+from nhlora_hf.classifier.findings import announce, findings, warn_of_near_names
+from nhlora_hf.classifier.learning import (
+    began_without_bit_depth,
+    finished_round,
+    learn,
+    require_same_round,
+    round_arguments,
+    take_up,
+    warn_of_doubts,
+)
+from nhlora_hf.data.bit_depth import bits_used, warn_of_misfit, with_bit_depth
 from nhlora_hf.data.examples import Examples
-from nhlora_hf.data.feed import preprocess
-from nhlora_hf.data.images import Source, open_image
+from nhlora_hf.data.feed import preprocess, require_rgb
+from nhlora_hf.data.images import CHANNELS, Source, open_image
 from nhlora_hf.data.sources import load_examples
 from nhlora_hf.data.streams import Task
+from nhlora_hf.distributed import on_main_process
 from nhlora_hf.errors import require, shortlist
 from nhlora_hf.evaluation.class_report import class_report, got_worse
 from nhlora_hf.hub.download import fetch_adapter
-from nhlora_hf.hub.folder import METHOD_CONFIG_NAME, read_snapshot, require_free
+from nhlora_hf.hub.folder import METHOD_CONFIG_NAME, read_snapshot, require_writable
 from nhlora_hf.methods.folder import read_method_config
 from nhlora_hf.methods.learner import MethodLearner
 from nhlora_hf.methods.method import Method
 from nhlora_hf.methods.registry import get_method
 from nhlora_hf.plasticity.editing import edit_classes
+from nhlora_hf.text import expand_home
 from nhlora_hf.training.learner import learner_of
 from nhlora_hf.tuner.adapter import Adapter, measuring
 from nhlora_hf.tuner.config import NHLoraConfig
 
 BATCH_SIZE = 32
-Data: TypeAlias = str | Path | datasets.Dataset
+DARK_BY_CHANCE = 2  # bits that the images of one call may leave unused without a warning
+Data: TypeAlias = str | Path | datasets.Dataset | Iterable[Any]
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -51,14 +67,27 @@ class Classifier:
     def create(
         cls, base_model: str = DEFAULT_BASE, *, image_size: int | None = None, config: NHLoraConfig | None = None
     ) -> Self:
-        """One that knows no class yet."""
-        backbone = load_backbone(str(base_model), announce_head=True)
+        """One that knows no class yet.
+
+        Args:
+            base_model: The backbone, as a folder or a Hub id.
+            image_size: The side that images are resized to. By default the backbone's.
+            config: NH-LoRA's options.
+        """
+        backbone = load_backbone(expand_home(base_model), announce_head=True)
+        require_rgb(backbone)
         processor = whole_image_processor(backbone, image_size)
         return cls(get_peft_model(backbone, config or NHLoraConfig()), processor)
 
     @classmethod
     def load(cls, adapter: str | Path, *, base_model: str | None = None) -> Self:
-        """From a folder, `user/repo` or `user/repo@task-003`. `base_model` says where the backbone is now."""
+        """Load an adapter with its backbone and preprocessing.
+
+        Args:
+            adapter: A folder, `user/repo` or `user/repo@task-003`.
+            base_model: Where the backbone is now, if it has moved.
+        """
+        base_model = base_model and expand_home(base_model)
         folder, state = fetch_adapter(adapter)
         if (folder / METHOD_CONFIG_NAME).exists():
             return cls(_load_method(folder, base_model), saved_processor(folder))
@@ -75,6 +104,16 @@ class Classifier:
         set_peft_model_state_dict(model, snapshot.tensors)
         return cls(model, processor)
 
+    @classmethod
+    def from_pretrained(cls, adapter: str | Path, *, base_model: str | None = None) -> Self:
+        """`load`, under the name that Hugging Face's libraries use.
+
+        Args:
+            adapter: A folder, `user/repo` or `user/repo@task-003`.
+            base_model: Where the backbone is now, if it has moved.
+        """
+        return cls.load(adapter, base_model=base_model)
+
     @property
     def classes(self) -> list[str]:
         return list(learner_of(self.model).classes)
@@ -88,11 +127,28 @@ class Classifier:
         return self
 
     def save(self, output_dir: str | Path) -> None:
-        learner_of(self.model).save(self.processor, Path(output_dir))
+        """Write the adapter, whole or not at all.
+
+        Args:
+            output_dir: A new or empty folder.
+        """
+        learner_of(self.model).save(self.processor, Path(expand_home(output_dir)))
+
+    def save_pretrained(self, save_directory: str | Path) -> None:
+        """`save`, under the name that Hugging Face's libraries use.
+
+        Args:
+            save_directory: A new or empty folder.
+        """
+        self.save(save_directory)
 
     def export(self, output_dir: str | Path) -> None:
-        """Write one ONNX model, with the class names and the preprocessing beside it."""
-        export(self._adapter("export"), self.processor, Path(output_dir))
+        """Write one ONNX model, with the class names and the preprocessing beside it.
+
+        Args:
+            output_dir: A new or empty folder.
+        """
+        export(self._adapter("export"), self.processor, Path(expand_home(output_dir)))
 
     def learn(
         self,
@@ -105,34 +161,90 @@ class Classifier:
         skip_unreadable: bool = False,
         image_column: str | None = None,
         label_column: str | None = None,
+        bit_depth: int | None = None,
+        dry_run: bool = False,
         **training: Any,
     ) -> dict[str, Any]:
-        """Learn one task and save the adapter. `training` takes `ContinualArguments`. Returns the task's record."""
-        adapter = self._adapter("learn")
-        require_free(Path(output_dir))
-        examples = load_examples(data, ["train"], image_column, label_column, skip_unreadable, unlabeled)
-        task = Task(examples, replace=replace, unlabeled=unlabeled)
-        learn(self.model, self.processor, task, Path(output_dir), hold_back and not unlabeled, training)
-        return adapter.state.log[-1]
+        """Learn one round and save the adapter. After any error, the classifier is as it was before.
 
-    def predict(self, images: Iterable[Source], *, top_k: int = 1, reject: bool = False) -> list[Prediction]:
-        """Each image is a path, a file's bytes or a PIL image."""
-        require(not isinstance(images, str | bytes | Path | Image.Image), "pass a list of images")
+        What was found in the data is logged first, to the `nhlora_hf` logger: the classes as info, doubts as warnings.
+
+        Args:
+            data: Labelled images, in any of the forms of docs/data.md.
+            output_dir: A new or empty folder.
+            replace: Classes that return first forget what they were taught.
+            unlabeled: Adapt the known classes to these images, and read no label.
+            hold_back: Score a few images of each class before they are learnt.
+            skip_unreadable: Name damaged images and go on.
+            image_column: Needed when more than one column fits.
+            label_column: Likewise.
+            bit_depth: The bits that 16-bit files use. By default it is found from the first round's images.
+            dry_run: Stop before training, and write nothing.
+            **training: Any of `ContinualArguments`.
+
+        Returns:
+            The round's entry in the log. From a dry run, the `split` and each class's `images` and whether it is `new`.
+        """
+        self._adapter("learn")
+        folder = Path(expand_home(output_dir))
+        args = round_arguments(folder, training)
+        finished = finished_round(folder) if args.resume else None
+        if finished is None:
+            on_main_process(lambda: require_writable(folder))
+        first = not self.classes if finished is None else finished.config.task_index == 1
+        examples = load_examples(
+            data, ["train"], image_column, label_column, skip_unreadable, unlabeled, first_round=first
+        )
+        task, found = Task(examples, replace=replace, unlabeled=unlabeled), findings(examples, self.classes, unlabeled)
+        if finished is not None:
+            processor = require_same_round(self.model, self.processor, task, finished, folder, args.seed, bit_depth)
+        else:
+            announce(found)
+            warn_of_doubts(self.model, task, args.seed)
+            began_without = args.resume and began_without_bit_depth(args.output_dir)
+            processor = with_bit_depth(self.processor, [examples], bit_depth, first and not began_without)
+        if dry_run:
+            return found
+        if finished is not None:
+            take_up(self.model, finished, args)
+        else:
+            learn(self.model, processor, task, folder, hold_back, args)
+        self.processor = processor
+        return Adapter(self.model).state.log[-1]
+
+    def predict(
+        self, images: Iterable[Source] | np.ndarray | torch.Tensor, *, top_k: int = 1, reject: bool = False
+    ) -> list[Prediction]:
+        """Classify images. Several threads may call this at once.
+
+        Args:
+            images: Paths, files' bytes, PIL images, arrays or tensors; or one array or tensor that is a batch.
+            top_k: How many classes to give for each.
+            reject: Give no label to an image unlike every class.
+        """
+        require(not _is_one_image(images), "pass a list of images, or a batch [N, H, W, C] or [N, C, H, W]")
         require(top_k >= 1, f"top_k must be at least 1, not {top_k}")
-        return list(self._predictions(map(open_image, images), top_k, reject))
+        sources = (expand_home(image) if isinstance(image, str | Path) else image for image in images)
+        opened = (open_image(source, f"image {index}") for index, source in enumerate(sources))
+        return list(self._predictions(opened, top_k, reject, DARK_BY_CHANCE))
 
-    def _predictions(self, images: Iterator[Image.Image], top_k: int, reject: bool) -> Iterator[Prediction]:
+    def _predictions(self, images: Iterator[Image.Image], top_k: int, reject: bool, slack: int) -> Iterator[Prediction]:
         classes, head = self.classes, self._adapter("reject").head if reject else None
         require(classes, "this classifier has learnt no class yet")
-        pixels = (preprocess(self.processor, image) for image in images)
-        while batch := list(islice(pixels, BATCH_SIZE)):
-            with measuring(self.model):
-                logits = self.model(pixel_values=torch.stack(batch).to(self.model.device)).logits
+        read = ((preprocess(self.processor, image), bits_used(self.processor, image)) for image in images)
+        most_bits = 0
+        while batch := list(islice(read, BATCH_SIZE)):
+            pixels, bits = zip(*batch, strict=True)
+            most_bits = max(most_bits, *bits)
+            # Other threads share the model, so its mode is left alone unless someone has set it to train.
+            with measuring(self.model) if self.model.training else torch.no_grad():
+                logits = self.model(pixel_values=torch.stack(pixels).to(self.model.device)).logits
             scores, rows = logits.softmax(dim=1).topk(min(top_k, len(classes)), dim=1)
             unlike = [False] * len(logits) if head is None else head.rejects(logits).tolist()
             for own_scores, own_rows, rejected in zip(scores.tolist(), rows.tolist(), unlike, strict=True):
                 top = [(classes[row], score) for row, score in zip(own_rows, own_scores, strict=True)]
                 yield Prediction(None if rejected else top[0][0], top[0][1], top)
+        warn_of_misfit(self.processor, most_bits, slack)
 
     def evaluate(
         self,
@@ -144,10 +256,22 @@ class Classifier:
         image_column: str | None = None,
         label_column: str | None = None,
     ) -> dict[str, Any]:
-        """Accuracy, and figures by class. With `against`, `worse` lists the classes whose recall fell since then."""
+        """Accuracy, figures by class, and the `split` that was scored.
+
+        Args:
+            data: Labelled images, in any of the forms of docs/data.md.
+            against: An earlier classifier. `worse` then lists the classes whose recall has fallen.
+            split: By default test, else validation, else train.
+            skip_unreadable: Name damaged images and go on.
+            image_column: Needed when more than one column fits.
+            label_column: Likewise.
+        """
         splits = [split] if split else ["test", "validation", "train"]
-        examples = load_examples(data, splits, image_column, label_column, skip_unreadable)
-        report = self._report(examples)
+        examples = load_examples(data, splits, image_column, label_column, skip_unreadable, first_round=False)
+        warn_of_near_names(examples.classes, self.classes)
+        if len(self.classes) == 1:
+            logger.warning("the adapter knows one class, which is its answer to every image, so no score can be wrong")
+        report = self._report(examples) | {"split": examples.split}
         if against is not None:
             old = against._report(examples)
             report |= {"old_accuracy": old["accuracy"], "worse": got_worse(report, old)}
@@ -157,7 +281,7 @@ class Classifier:
         known = set(self.classes)
         scored = examples.of_classes([name for name in examples.classes if name in known])
         require(scored, f"the adapter knows none of the data's classes ({shortlist(examples.classes)})")
-        predictions = self._predictions(map(scored.image, range(len(scored))), 1, False)
+        predictions = self._predictions(map(scored.image, range(len(scored))), 1, False, 0)
         report = class_report(scored.labels, [prediction.top[0][0] for prediction in predictions])
         return report | {"unknown_classes": [name for name in examples.classes if name not in known]}
 
@@ -168,7 +292,13 @@ class Classifier:
         merge: dict[str, str] | None = None,
         retire: list[str] | None = None,
     ) -> None:
-        """Both maps go from a present name to what it becomes. An edit counts as a task; `save` it afterwards."""
+        """Change the list of classes. An edit counts as a task; `save` it afterwards.
+
+        Args:
+            rename: From a present name to its new one.
+            merge: From a class to the one that takes it in.
+            retire: Classes that are never to be answered again.
+        """
         adapter = self._adapter("edit")
         with adapter.measuring():
             edit_classes(adapter, rename or {}, merge or {}, retire or [])
@@ -184,6 +314,12 @@ class Classifier:
             "slot_ranks": config.slot_ranks,
             "tasks": adapter.state.log,
         }
+
+
+def _is_one_image(images: object) -> bool:
+    if isinstance(images, np.ndarray | torch.Tensor) and images.ndim in (2, 3):
+        return images.ndim == 2 or images.shape[0] in CHANNELS or images.shape[-1] in CHANNELS
+    return isinstance(images, str | bytes | Path | Image.Image)
 
 
 def _load_method(folder: Path, base_model: str | None) -> Method:

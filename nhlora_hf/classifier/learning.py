@@ -1,35 +1,87 @@
-"""One round of `learn`: a run of a single task, in a hidden folder beside the adapter that it becomes."""
+"""One round of `learn`: a run of a single task, in a hidden folder, whose adapter is then moved into place."""
 
 import dataclasses
+import json
+import logging
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from peft import PeftModel
+from peft.utils import CONFIG_NAME
 
+from nhlora_hf.classifier.base_model import saved_processor
+from nhlora_hf.classifier.findings import warn_of_near_names, warn_of_shared_images
 from nhlora_hf.classifier.held_back import FRACTION, MAX_PER_CLASS, HeldBackCheck
+from nhlora_hf.data.bit_depth import stored_bit_depth
+from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.streams import Task
 from nhlora_hf.distributed import on_main_process
-from nhlora_hf.errors import require
-from nhlora_hf.hub.folder import require_free, task_name
+from nhlora_hf.errors import NHLoraError, first_line, require
+from nhlora_hf.hub.folder import deliver, read_snapshot, task_name, work_folder
 from nhlora_hf.training.arguments import ContinualArguments
-from nhlora_hf.training.run_folder import LOCK_NAME, RunFolder
+from nhlora_hf.training.run_folder import LOCK_NAME, RESULTS_NAME, RunFolder
 from nhlora_hf.training.trainer import ContinualTrainer
+from nhlora_hf.tuner.adapter import Adapter, Snapshot
+from nhlora_hf.tuner.state import StateSource
+
+logger = logging.getLogger(__name__)
+
+
+def round_arguments(output_dir: Path, training: dict[str, Any]) -> ContinualArguments:
+    """The trainer's arguments, with the hidden folder as their `output_dir`.
+
+    Args:
+        output_dir: Where the adapter is to go.
+        training: Keyword arguments for `ContinualArguments`.
+    """
+    args = ContinualArguments(str(work_folder(output_dir, "learning")), **training)
+    require(args.hub_model_id or not args.push_to_hub, "push_to_hub needs hub_model_id, the repository to push to")
+    return args
+
+
+def warn_of_doubts(model: PeftModel, task: Task, seed: int) -> None:
+    """Log whatever suggests that a round is not what the user meant.
+
+    Args:
+        model: The adapter before the round.
+        task: The round, with all its images.
+        seed: The one that chooses the images to hold back.
+    """
+    adapter = Adapter(model)
+    known = adapter.config.classes
+    if not known and len(task.classes) == 1:
+        logger.warning(
+            "the data has one class, %r, which will be the answer to every image until another is learnt. If you "
+            "meant several, give each a folder or a label of its own",
+            task.classes[0],
+        )
+    if not task.unlabeled:
+        warn_of_near_names(task.classes, known)
+        warn_of_shared_images([task.train])
+    log = adapter.state.log if known and not task.replace else []
+    if earlier := next((entry for entry in log if _has_data(entry, task, adapter, seed)), None):
+        logger.warning("task %d already learnt these images, so they would count twice", earlier["task"])
 
 
 def learn(
-    model: PeftModel,
-    processor: Any,
-    task: Task,
-    output_dir: Path,
-    hold_back: bool,
-    training: dict[str, Any],
+    model: PeftModel, processor: Any, task: Task, output_dir: Path, hold_back: bool, args: ContinualArguments
 ) -> None:
-    output_dir = output_dir.resolve()
-    work = output_dir.with_name(f".{output_dir.name}.learning")
-    args = ContinualArguments(str(work), **training)
-    require(args.hub_model_id or not args.push_to_hub, "push_to_hub needs hub_model_id, the repository to push to")
-    kept, held = task.train.hold_out(FRACTION * hold_back, args.seed, MAX_PER_CLASS)
+    """Train a round and deliver its adapter. If either fails, the model is as it was.
+
+    Args:
+        model: The adapter, which learns in place.
+        processor: Its preprocessing.
+        task: The round, with all its images.
+        output_dir: Where the adapter is to go.
+        hold_back: Whether to check the result on a few images before they are learnt.
+        args: From `round_arguments`.
+    """
+    adapter, work = Adapter(model), Path(args.output_dir)
+    hold_back = hold_back and not task.unlabeled
+    checkable = len({*adapter.config.classes, *task.classes}) > 1  # a lone class cannot be answered wrongly
+    kept, held = _split(task.train, FRACTION * (hold_back and checkable), args.seed, adapter.config.min_train_images)
     if not args.resume:
         with RunFolder(work).locked():
             on_main_process(lambda: _empty(work))
@@ -40,14 +92,120 @@ def learn(
         callbacks=[HeldBackCheck(held)] if held else [],
         run_config={"data_fingerprint": task.train.fingerprint, "replace": task.replace, "hold_back": hold_back},
     )
-    results = trainer.train_task(dataclasses.replace(task, train=kept))
+    before = adapter.snapshot()
+    try:
+        results = trainer.train_task(dataclasses.replace(task, train=kept))
+        adapter.state  # noqa: B018  # a resumed round reads it lazily, from the folder that is about to move
+        with RunFolder(work).locked():
+            on_main_process(lambda: _deliver(work / task_name(results["tasks"][-1]["task"]), output_dir))
+    except BaseException:
+        adapter.restore(before)
+        raise
+    finally:
+        model.eval()
+    on_main_process(lambda: shutil.rmtree(work, ignore_errors=True))
 
-    def deliver() -> None:
-        require_free(output_dir)
-        (work / task_name(results["tasks"][-1]["task"])).replace(output_dir)
-        shutil.rmtree(work)
 
-    on_main_process(deliver)
+def finished_round(output_dir: Path) -> Snapshot | None:
+    """The adapter that an earlier attempt delivered, if any did.
+
+    Args:
+        output_dir: Where the adapter is to go.
+    """
+    if not on_main_process((output_dir / CONFIG_NAME).is_file):
+        return None
+    finished = read_snapshot(output_dir)
+    finished.config.state_source = StateSource.stored(str(output_dir), None, {})
+    return finished
+
+
+def require_same_round(
+    model: PeftModel, processor: Any, task: Task, finished: Snapshot, output_dir: Path, seed: int, bit_depth: int | None
+) -> Any:
+    """Refuse a finished round that is not the one asked for. Returns its processor.
+
+    Args:
+        model: The adapter before the round, or already after it.
+        processor: Its preprocessing.
+        task: The round, with all its images.
+        finished: From `finished_round`.
+        output_dir: The folder that holds it.
+        seed: The one that chooses the images to hold back.
+        bit_depth: The one that the user chose, if any.
+    """
+    adapter, theirs, saved = Adapter(model), finished.config, saved_processor(output_dir)
+    ours, state = adapter.config, theirs.state_source.get()
+    agreements = {
+        "from other data": state and state.log and _has_data(state.log[-1], task, adapter, seed),
+        "from another adapter": ours.fingerprint in (theirs.parent_fingerprint, theirs.fingerprint),
+        "on another base model": ours.base_fingerprint == theirs.base_fingerprint,
+        "with other options": ours.options() == theirs.options(),
+        "with other preprocessing": processor.size == saved.size and bit_depth in (None, stored_bit_depth(saved)),
+    }
+    for difference, agrees in agreements.items():
+        require(
+            agrees,
+            f"{output_dir} holds an adapter that was made {difference}, and an adapter is never overwritten; choose "
+            "another output_dir",
+        )
+    logger.warning("%s already holds this round, so nothing is trained", output_dir)
+    return saved
+
+
+def take_up(model: PeftModel, finished: Snapshot, args: ContinualArguments) -> None:
+    """Make the model what it would be had it trained a finished round itself.
+
+    Args:
+        model: The adapter before the round.
+        finished: From `finished_round`.
+        args: From `round_arguments`.
+    """
+    finished.config.base_model_name_or_path = Adapter(model).config.base_model_name_or_path
+    Adapter(model).restore(finished)
+    model.eval()
+    on_main_process(lambda: shutil.rmtree(args.output_dir, ignore_errors=True))  # left by a crash just after delivery
+
+
+def began_without_bit_depth(run: str) -> bool:
+    """Whether a run folder holds a run that has no bit depth, and so must go on without one.
+
+    Args:
+        run: The folder, which need not exist.
+    """
+    try:
+        return "bit_depth" not in json.loads(Path(run, RESULTS_NAME).read_bytes())["config"]["preprocessing"]
+    except (OSError, ValueError, KeyError, TypeError):  # the trainer names a damaged record
+        return False
+
+
+def _split(examples: Examples, fraction: float, seed: int, min_train_images: int) -> tuple[Examples, Examples]:
+    """Into kept and held. Fewer are held back where the rest would be too few to train on."""
+    needed = min_train_images if len(examples) >= min_train_images else 0
+    splits = (examples.hold_out(fraction, seed, limit) for limit in range(MAX_PER_CLASS, -1, -1))
+    return next((kept, held) for kept, held in splits if len(kept) >= needed)
+
+
+def _has_data(entry: dict[str, Any], task: Task, adapter: Adapter, seed: int) -> bool:
+    """Whether a log entry is of these images. It has the fingerprint of those that were not held back."""
+
+    def parts() -> Iterator[Examples]:
+        yield task.train
+        for own_seed in {seed, ContinualArguments.seed}:
+            for needed in (adapter.config.min_train_images, 0):
+                yield _split(task.train, FRACTION, own_seed, needed)[0]
+
+    alike = entry["images"] == len(task.train) and entry["classes"] == task.classes
+    return alike and any(part.fingerprint == entry["data_fingerprint"] for part in parts())
+
+
+def _deliver(trained: Path, output_dir: Path) -> None:
+    try:
+        deliver(trained, output_dir)
+    except (NHLoraError, OSError) as error:
+        raise NHLoraError(
+            f"the round was trained, but not delivered ({first_line(error)}). Its adapter is in {trained}: copy that, "
+            f"or put {output_dir} right and repeat the round with --resume true, which trains nothing"
+        ) from error
 
 
 def _empty(work: Path) -> None:

@@ -1,6 +1,7 @@
 """The `nhlora` command: parse, call, and turn an error that the user can fix into one line."""
 
 import argparse
+import io
 import logging
 import sys
 from pathlib import Path
@@ -10,14 +11,20 @@ import datasets
 import torch.distributed as dist
 import transformers
 
+from nhlora_hf.classifier import findings
 from nhlora_hf.cli import grid, own_images, report, train
+from nhlora_hf.cli.key_help import KEY_HELP
+from nhlora_hf.cli.output import say
 from nhlora_hf.errors import NHLoraError, TrainingInterruptedError
-from nhlora_hf.text import printable
+from nhlora_hf.text import expand_home, printable
 
-KEYS = "Any config key follows as --key value, and a method's own as --method_args.key value."
 ADAPTER = "a folder, user/repo or user/repo@task-003"
-DATA = "a folder with one subfolder a class, a folder of Parquet files, or a Hub id"
-TAKES_KEYS = ("demo", "train", "grid", "learn")
+DATA = "a folder or zip with one subfolder a class, a label sheet, Parquet files, or a Hub id"
+
+
+def _path(text: str) -> Path:
+    """A shell leaves `~` alone in quotes and after `=`, and on Windows always."""
+    return Path(expand_home(text))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -25,9 +32,15 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(run: Any, summary: str, adapter: bool = False, reports: bool = False) -> argparse.ArgumentParser:
-        epilog = KEYS if run.__name__ in TAKES_KEYS else None
-        sub = commands.add_parser(run.__name__, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
-        sub.set_defaults(run=run)
+        sub = commands.add_parser(
+            run.__name__,
+            help=summary,
+            description=summary,
+            epilog=KEY_HELP.get(run.__name__),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        sub.set_defaults(run=run, parser=sub)
         if adapter:
             sub.add_argument("adapter", help=ADAPTER)
             sub.add_argument("--base_model", help="where the adapter's backbone is, if it has moved")
@@ -39,16 +52,17 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--skip_unreadable", action="store_true", help="name unreadable files and go on")
 
     command(train.demo, "learn Split Digits on a pretrained ViT")
-    command(train.train, "run a stream of tasks").add_argument("config", nargs="+", help="YAML files; later ones win")
+    sub = command(train.train, "run a stream of tasks")
+    sub.add_argument("config", nargs="+", type=_path, help="YAML files; later ones win")
     sub = command(grid.grid, "run the cells of a grid that have not finished")
-    sub.add_argument("grid", type=Path, help="a YAML file")
-    sub.add_argument("--output_dir", help="each cell gets a folder in it (runs/GRID)")
+    sub.add_argument("grid", type=_path, help="a YAML file")
+    sub.add_argument("--output_dir", type=expand_home, help="each cell gets a folder in it (runs/GRID)")
     sub.add_argument("--data", nargs=2, action="append", default=[], metavar=("ID", "FOLDER"), help="a local copy")
     sub.add_argument("--index", type=int, help="run this cell alone, counting from 0")
     sub.add_argument("--list", action="store_true", help="show the cells and their status, and run nothing")
     sub = command(report.report, "compare runs, in tables and plots")
-    sub.add_argument("runs", nargs="+", type=Path, help="run folders, folders of runs, or results files")
-    sub.add_argument("--output_dir", type=Path, default=Path("report"), help="for the page and tables (report)")
+    sub.add_argument("runs", nargs="+", type=_path, help="run folders, folders of runs, or results files")
+    sub.add_argument("--output_dir", type=_path, default=Path("report"), help="for the page and tables (report)")
 
     sub = command(own_images.learn, "learn one task from your images")
     sub.add_argument("data", help=DATA)
@@ -57,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     sub = command(own_images.predict, "label files or folders", adapter=True, reports=True)
-    sub.add_argument("paths", nargs="+", type=Path)
+    sub.add_argument("paths", nargs="+", type=_path, help="images, or folders or zips of them")
     sub.add_argument("--top_k", type=int, default=1, help="how many classes to give for each image")
     sub.add_argument("--reject", action="store_true", help="give no label to an image unlike every class")
     skipping(sub)
@@ -67,30 +81,40 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--against", metavar="OLD", help="list the classes that got worse since this adapter")
     sub.add_argument("--tolerance", type=float, default=0.05, help="exit with 3 if a recall fell by more (0.05)")
     sub.add_argument("--split", help="by default test, else validation, else train")
-    sub.add_argument("--image_column")
-    sub.add_argument("--label_column")
+    sub.add_argument("--image_column", help="needed when more than one column fits")
+    sub.add_argument("--label_column", help="needed when more than one column fits")
     skipping(sub)
 
     command(own_images.inspect, "classes, tasks, slots and planner decisions", adapter=True, reports=True)
     sub = command(own_images.edit, "rename, merge or retire classes", adapter=True)
-    sub.add_argument("--output_dir", required=True)
+    sub.add_argument("--output_dir", type=_path, required=True, help="a new or empty folder")
     sub.add_argument("--rename", nargs=2, action="append", default=[], metavar=("OLD", "NEW"))
     sub.add_argument("--merge", nargs=2, action="append", default=[], metavar=("CLASS", "INTO"))
     sub.add_argument("--retire", nargs="+", action="extend", default=[], metavar="CLASS")
 
     sub = command(own_images.export, "write one ONNX model, with its class names and preprocessing", adapter=True)
-    sub.add_argument("--output_dir", required=True)
+    sub.add_argument("--output_dir", type=_path, required=True, help="a new or empty folder")
 
     sub = command(own_images.push, "publish a commit and a tag for each task")
-    sub.add_argument("source", help="a run folder or an adapter folder")
+    sub.add_argument("source", type=expand_home, help="a run folder or an adapter folder")
     sub.add_argument("repo", help="user/repo")
     sub.add_argument("--public", action="store_true", help="make a new repository public")
     return parser
 
 
 class _PlainLines(logging.Handler):
+    """What was found goes to stdout, and warnings to stderr."""
+
+    last_warning = ""
+
     def emit(self, record: logging.LogRecord) -> None:
-        _complain(record.getMessage())
+        message = record.getMessage()
+        if record.levelno < logging.WARNING:
+            if record.name == findings.logger.name:
+                say(message)
+        elif message != self.last_warning:  # each batch of images may give the same one
+            self.last_warning = message
+            _complain(message)
 
 
 def _complain(message: object) -> None:
@@ -98,18 +122,27 @@ def _complain(message: object) -> None:
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = _parser()
-    options, flags = parser.parse_known_args(argv)
-    if flags and options.command not in TAKES_KEYS:
-        parser.error(f"unrecognized arguments: {' '.join(flags)}")
+    """Run a command, and return its exit status.
+
+    Args:
+        argv: The words after `nhlora`. By default the process's.
+    """
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # redirected on Windows, it takes few of the world's names
+            stream.reconfigure(errors="backslashreplace")
+    options, flags = _parser().parse_known_args(argv)
+    if flags and options.command not in KEY_HELP:
+        options.parser.error(f"unrecognized arguments: {' '.join(flags)}")
     # Their reports on loading would bury ours.
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     datasets.disable_progress_bars()
     logger, handler = logging.getLogger("nhlora_hf"), _PlainLines()
     logger.addHandler(handler)
+    level = findings.logger.level
+    findings.logger.setLevel(logging.INFO)
     try:
-        return options.run(options, flags) if options.command in TAKES_KEYS else options.run(options)
+        return options.run(options, flags) if options.command in KEY_HELP else options.run(options)
     except (NHLoraError, OSError) as error:
         _complain(error)
         return 1
@@ -120,5 +153,6 @@ def main(argv: list[str] | None = None) -> int:
         return 130
     finally:
         logger.removeHandler(handler)
+        findings.logger.setLevel(level)
         if dist.is_available() and dist.is_initialized():
             dist.destroy_process_group()

@@ -83,6 +83,12 @@ def show_run(results: dict[str, Any]) -> None:
 
 
 def show_classes(title: str, report: dict[str, Any]) -> None:
+    """Print recall, precision and confusions by class, then the accuracy.
+
+    Args:
+        title: Of the table.
+        report: From `class_report`.
+    """
     rows = [
         [
             name,

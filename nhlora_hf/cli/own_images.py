@@ -11,19 +11,19 @@ import torch
 
 from nhlora_hf.classifier.classifier import BATCH_SIZE, Classifier
 from nhlora_hf.cli.output import percent, say, say_json, show_classes, show_inspection, table, what_was_done
-from nhlora_hf.cli.settings import ColumnKeys, ModelKeys, Settings
-from nhlora_hf.data.folders import files_under
+from nhlora_hf.cli.settings import ColumnKeys, DryRun, ModelKeys, Settings
 from nhlora_hf.data.images import open_image, pixel_digests
+from nhlora_hf.data.sources import list_images
 from nhlora_hf.errors import require, shortlist
 from nhlora_hf.hub import publish
-from nhlora_hf.hub.folder import require_free
+from nhlora_hf.hub.folder import require_writable
 from nhlora_hf.training.arguments import ContinualArguments
 
 GOT_WORSE = 3  # exit status
 
 
 @dataclass
-class LearnKeys:
+class LearnKeys(DryRun):
     adapter: str | None = None
     replace: bool = False
     unlabeled: bool = False
@@ -45,7 +45,10 @@ def learn(options: argparse.Namespace, flags: list[str]) -> int:
         classifier = Classifier.load(keys.adapter, base_model=model.get("base_model"))
     columns = settings.given(ColumnKeys)
     kind: dict[str, Any] = {"replace": keys.replace, "unlabeled": keys.unlabeled, "hold_back": keys.hold_back}
-    entry = classifier.learn(options.data, **kind, **columns, **training)
+    entry = classifier.learn(options.data, **kind, **columns, dry_run=keys.dry_run, **training)
+    if keys.dry_run:
+        say("dry run: nothing was trained or written")
+        return 0
 
     if entry.get("held_back"):
         show_classes("On images held back from training, which were learnt afterwards", entry["held_back"])
@@ -60,23 +63,24 @@ def learn(options: argparse.Namespace, flags: list[str]) -> int:
 
 
 def _load(adapter: str, base_model: str | None) -> Classifier:
-    return Classifier.load(adapter, base_model=base_model).to("cuda" if torch.cuda.is_available() else "cpu")
+    device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    return Classifier.load(adapter, base_model=base_model).to(device)
 
 
 def predict(options: argparse.Namespace) -> int:
-    for path in options.paths:
-        require(path.exists(), f"no file or folder at {path}")
-    files = [file for path in options.paths for file in files_under(path)]
-    require(files, f"no files in {shortlist(list(map(str, options.paths)))}")
+    images, places = list_images(options.paths), shortlist(list(map(str, options.paths)))
+    require(images, f"no images in {places}")
     classifier = _load(options.adapter, options.base_model)
-    files = [files[i] for i in pixel_digests(lambda i: open_image(files[i]), len(files), options.skip_unreadable)]
-    for start in range(0, len(files), BATCH_SIZE):
-        batch = files[start : start + BATCH_SIZE]
-        predictions = classifier.predict(batch, top_k=options.top_k, reject=options.reject)
-        for file, prediction in zip(batch, predictions, strict=True):
+    readable = pixel_digests(lambda i: open_image(images[i][1], images[i][0]), len(images), options.skip_unreadable)
+    require(readable, f"nothing was scored, as no image in {places} is readable")
+    images = [images[i] for i in readable]
+    for start in range(0, len(images), BATCH_SIZE):
+        names, sources = zip(*images[start : start + BATCH_SIZE], strict=True)
+        predictions = classifier.predict(sources, top_k=options.top_k, reject=options.reject)
+        for file, prediction in zip(names, predictions, strict=True):
             if options.json:
                 top = [{"label": label, "score": score} for label, score in prediction.top]
-                line = {"path": str(file), "label": prediction.label, "score": prediction.score}
+                line = {"path": file, "label": prediction.label, "score": prediction.score}
                 say_json(line | ({"top": top} if options.top_k > 1 else {}))
             else:
                 answers = ", ".join(f"{label} ({percent(score)}%)" for label, score in prediction.top)
@@ -86,7 +90,8 @@ def predict(options: argparse.Namespace) -> int:
 
 def evaluate(options: argparse.Namespace) -> int:
     require(0 <= options.tolerance <= 1, "tolerance is a fraction between 0 and 1: 0.05 allows a drop of 5 points")
-    report = _load(options.adapter, options.base_model).evaluate(
+    classifier = _load(options.adapter, options.base_model)
+    report = classifier.evaluate(
         options.data,
         against=options.against and _load(options.against, options.base_model),
         split=options.split,
@@ -98,7 +103,12 @@ def evaluate(options: argparse.Namespace) -> int:
     if options.json:
         say_json(report)
     else:
-        show_classes("By class", report)
+        if report["split"]:
+            say(f"split: {report['split']}")
+        if len(classifier.classes) > 1:
+            show_classes("By class", report)
+        else:
+            say(f"no accuracy: an adapter of one class gives that answer to all {report['images']} images")
         if report["unknown_classes"]:
             say(f"not scored, as the adapter does not know them: {shortlist(report['unknown_classes'])}")
         if options.against:
@@ -115,7 +125,7 @@ def inspect(options: argparse.Namespace) -> int:
 
 
 def edit(options: argparse.Namespace) -> int:
-    require_free(Path(options.output_dir))
+    require_writable(Path(options.output_dir))
     for pairs in (options.rename, options.merge):
         require(len(dict(pairs)) == len(pairs), "a class is renamed or merged twice; keep one of the two")
     classifier = Classifier.load(options.adapter, base_model=options.base_model)
@@ -126,7 +136,7 @@ def edit(options: argparse.Namespace) -> int:
 
 
 def export(options: argparse.Namespace) -> int:
-    require_free(Path(options.output_dir))
+    require_writable(Path(options.output_dir))
     classifier = Classifier.load(options.adapter, base_model=options.base_model)
     # The exporter's remarks are about torch's own code, and about operators that we do not use.
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)

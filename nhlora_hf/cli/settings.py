@@ -14,10 +14,12 @@ from nhlora_hf.classifier.base_model import DEFAULT_BASE
 from nhlora_hf.errors import NHLoraError, require, require_known, shortlist
 from nhlora_hf.fields import check_range, check_type, matches
 from nhlora_hf.methods.registry import get_method
+from nhlora_hf.text import expand_home
 from nhlora_hf.training.arguments import ContinualArguments
 from nhlora_hf.tuner.config import PRESETS, NHLoraConfig, option_types
 
 NESTED = "method_args"
+PATH_KEYS = ("adapter", "base_model", "dataset", "output_dir")
 
 
 @dataclass
@@ -50,6 +52,12 @@ class ColumnKeys:
     image_column: str | None = None
     label_column: str | None = None
     skip_unreadable: bool = False
+    bit_depth: int | None = None
+
+
+@dataclass
+class DryRun:
+    dry_run: bool = False
 
 
 @dataclass
@@ -119,6 +127,7 @@ class Settings:
     def given(self, group: type) -> dict[str, Any]:
         types = _types(group)
         given = {key: _typed(key, value, types[key]) for key, value in self.values.items() if key in types}
+        given |= {key: expand_home(given[key]) for key in PATH_KEYS if given.get(key)}
         if NESTED in given:
             options = _types(method.Options) if (method := self._method()) else option_types()
             require_known(given[NESTED], options, "method_args key")

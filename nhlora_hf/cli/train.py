@@ -2,7 +2,10 @@
 
 import argparse
 import dataclasses
+import logging
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +16,14 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 from nhlora_hf.classifier.base_model import load_backbone, whole_image_processor
+from nhlora_hf.classifier.findings import announce, findings, warn_of_near_names, warn_of_shared_images
+from nhlora_hf.classifier.learning import began_without_bit_depth
 from nhlora_hf.classifier.precision import multiply_in_bfloat16
 from nhlora_hf.cli.output import say, show_run
-from nhlora_hf.cli.settings import ColumnKeys, ModelKeys, RunKeys, Settings, StreamKeys
+from nhlora_hf.cli.settings import ColumnKeys, DryRun, ModelKeys, RunKeys, Settings, StreamKeys
+from nhlora_hf.data.bit_depth import with_bit_depth
+from nhlora_hf.data.examples import Examples
+from nhlora_hf.data.feed import require_rgb
 from nhlora_hf.data.pilot import CropAndFlip, centre_crop_processor
 from nhlora_hf.data.same_classes import data_incremental, rotated
 from nhlora_hf.data.sources import load_splits
@@ -27,6 +35,8 @@ from nhlora_hf.training.trainer import ContinualTrainer
 from nhlora_hf.tuner.config import PRESETS
 
 GROUPS: tuple[Any, ...] = (ModelKeys, RunKeys, ColumnKeys, StreamKeys)
+MAX_TASKS_SHOWN = 20
+logger = logging.getLogger(__name__)
 DEMO = {
     "dataset": "digits",
     "num_tasks": 5,
@@ -40,7 +50,7 @@ DEMO = {
 
 def train(options: argparse.Namespace, flags: list[str]) -> int:
     name = "-".join(Path(path).stem for path in options.config)
-    show_run(run_stream(Settings.read(options.config, flags, {"output_dir": f"runs/{name}"})))
+    _run(Settings.read(options.config, flags, {"output_dir": f"runs/{name}"}))
     return 0
 
 
@@ -48,8 +58,32 @@ def demo(options: argparse.Namespace, flags: list[str]) -> int:
     say("Split Digits: ten handwritten digits, learnt two at a time without keeping an image")
     with tempfile.TemporaryDirectory() as scratch:
         settings = Settings.read([], flags, DEMO | {"output_dir": scratch})
-        show_run(run_stream(settings, _digits() if settings.values["dataset"] == DEMO["dataset"] else None))
+        _run(settings, _digits() if settings.values["dataset"] == DEMO["dataset"] else None)
     return 0
+
+
+def _run(settings: Settings, data: Data | None = None) -> None:
+    dry_run = DryRun(**settings.given(DryRun)).dry_run
+    settings = Settings({key: value for key, value in settings.values.items() if key != "dry_run"})
+    stream, trainer = _prepare(settings, data)
+    _announce(stream)
+    if dry_run:
+        say("dry run: nothing was trained or written")
+    else:
+        show_run(trainer().train_stream(stream))
+
+
+def _announce(stream: list[Task]) -> None:
+    known: list[str] = []
+    for number, task in enumerate(stream, 1):
+        if number <= MAX_TASKS_SHOWN:
+            announce(findings(task.train, known, task.unlabeled), f"task {number}")
+        known += task.classes
+    if len(stream) > MAX_TASKS_SHOWN:
+        say(f"and {len(stream) - MAX_TASKS_SHOWN} more tasks; {len(set(known))} classes in all")
+    if tests := [task.test for task in stream if task.test]:
+        source = f" of split {tests[0].split}" if tests[0].split else ""
+        say(f"tested on {sum(map(len, tests))} images{source}")
 
 
 def _digits() -> datasets.Dataset:
@@ -70,29 +104,56 @@ def check(settings: Settings) -> None:
 
 
 def run_stream(settings: Settings, data: Data | None = None) -> dict[str, Any]:
+    """Train on a whole stream, and return what `results.json` holds.
+
+    Args:
+        settings: The config keys.
+        data: Stands in for the `dataset` key.
+    """
+    stream, trainer = _prepare(settings, data)
+    return trainer().train_stream(stream)
+
+
+def _prepare(settings: Settings, data: Data | None) -> tuple[list[Task], Callable[[], ContinualTrainer]]:
+    """The stream, and what makes its trainer. Nothing is written until that is called."""
     check(settings)
     args = ContinualArguments(**settings.training())
-    model, run, _, keys = (group(**settings.given(group)) for group in GROUPS)
+    model, run, columns, keys = (group(**settings.given(group)) for group in GROUPS)
     stream = read_stream(settings, data)
     backbone = load_backbone(model.base_model, announce_head=True)
+    require_rgb(backbone)
     if run.bf16_base:
         multiply_in_bfloat16(backbone)
     processor = whole_image_processor(backbone, model.image_size)
     size = processor.size["height"]
     if run.preprocessing == "pilot":
         processor = centre_crop_processor(size)
+    # Every task of rotations has the same images.
+    taught = [task.train for task in (stream[:1] if keys.same_classes == "rotations" else stream)]
+    _warn_of_doubts(taught)
+    began_without = args.resume and began_without_bit_depth(args.output_dir)
+    processor = with_bit_depth(processor, taught, columns.bit_depth, first_round=not began_without)
     if model.method in PRESETS:
         learner = get_peft_model(backbone, model.config())
     else:
         learner = get_method(model.method)(backbone, **model.options())
     recorded = {"dataset": public_name(keys.dataset), "method": model.method, "bf16_base": run.bf16_base}
-    return ContinualTrainer(
+    return stream, partial(
+        ContinualTrainer,
         learner.eval(),
         args,
         processing_class=processor,
         train_transform=run.augmentation and CropAndFlip(processor, size),
         run_config=dataclasses.asdict(keys) | recorded,
-    ).train_stream(stream)
+    )
+
+
+def _warn_of_doubts(taught: list[Examples]) -> None:
+    classes = list(dict.fromkeys(name for examples in taught for name in examples.classes))
+    if len(classes) == 1:
+        logger.warning("the data has one class, %r, so no score can be wrong; is the layout as you meant?", classes[0])
+    warn_of_near_names(classes, [])
+    warn_of_shared_images(taught)
 
 
 def read_stream(settings: Settings, data: Data | None = None) -> list[Task]:

@@ -8,16 +8,46 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from nhlora_hf.data.bit_depth import most_bits_used, stored_bit_depth, warn_of_misfit
 from nhlora_hf.data.examples import Examples
+from nhlora_hf.data.images import is_deep, to_rgb
 from nhlora_hf.distributed import rank, sum_over_processes, world_size
 from nhlora_hf.errors import require
 
 GIGABYTE = 2**30
 
 
+def as_rgb(processor: Any, image: Image.Image) -> Image.Image:
+    """An image in the 8 bits that processors and augmentations expect.
+
+    Args:
+        processor: The preprocessing, which holds the bit depth.
+        image: From `open_image`.
+    """
+    return to_rgb(image, stored_bit_depth(processor))
+
+
 def preprocess(processor: Any, image: Image.Image) -> Tensor:
-    """One image at a time, since a batch of full-size photos may not fit in memory."""
-    return processor([image], return_tensors="pt")["pixel_values"][0]
+    """Pixel values [3, H, W]. One image at a time, since a batch of full-size photos may not fit in memory.
+
+    Args:
+        processor: An image processor.
+        image: From `open_image`.
+    """
+    return processor([as_rgb(processor, image)], return_tensors="pt")["pixel_values"][0]
+
+
+def require_rgb(backbone: Any) -> None:
+    """Refuse a backbone that does not take three channels.
+
+    Args:
+        backbone: A transformers model.
+    """
+    channels = backbone.config.num_channels
+    require(
+        channels == 3,
+        f"{backbone.name_or_path} has num_channels {channels}; choose a base model for RGB, which also reads grey",
+    )
 
 
 def require_one_size(processor: Any) -> None:
@@ -64,6 +94,8 @@ class Feed:
         self.classes = examples.classes
         position = {name: label for label, name in enumerate(self.classes)}
         self.labels = torch.tensor([position[name] for name in examples.labels])
+        if stored_bit_depth(processor) is None and is_deep(examples.image(0)):  # a processor that the user made
+            warn_of_misfit(processor, most_bits_used(processor, [examples]))
         pixels = self.pixels([0])
         self._height = pixels.shape[2]
         first = frozen.prefix(pixels)[0]

@@ -1,64 +1,196 @@
-"""Decoding: every image, whatever its mode, becomes the RGB picture that a viewer would show."""
+"""Decoding: every image, whatever its mode, becomes the picture that a viewer would show."""
 
+import contextlib
 import hashlib
 import io
 import logging
-from collections.abc import Callable
+import os
+import struct
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+import torch
+from pi_heif import register_heif_opener
+from PIL import ExifTags, Image
 
-from nhlora_hf.errors import NHLoraError, require
+from nhlora_hf.errors import NHLoraError, first_line, require
 
 MAX_PIXELS = 80_000_000
-Source = str | Path | bytes | Image.Image
+MAX_NAMED = 10  # unreadable files in one message
+CHANNELS = (1, 3, 4)
+OVERSHOOT = 0.01  # past 0 or 1, as rounding leaves it in a resized array of floats
+PLAIN = "plain_integers"  # in a deep image's `info`: it came as 32-bit integers, which imply no range
+# By EXIF orientation.
+TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+Source = str | Path | bytes | Image.Image | np.ndarray | torch.Tensor
 logger = logging.getLogger(__name__)
+
+register_heif_opener()
 
 
 def open_image(source: Source, name: str = "an image") -> Image.Image:
-    """`name` stands in an error for a source that has no path."""
+    """Decode an image, upright and laid on white.
+
+    The result is RGB, unless the image is grey with more than 8 bits. That keeps its levels, in mode I, since
+    only the preprocessing knows which of them is white: see `to_rgb`.
+
+    Args:
+        source: A path, a file's bytes, a PIL image, or an array or tensor of shape [H, W], [H, W, C] or [C, H, W].
+        name: What an error calls a source that has no path.
+    """
+    with undecoded(source, name) as image:
+        require(image.width * image.height <= MAX_PIXELS, f"over the limit of {MAX_PIXELS:,} pixels")
+        require(image.width and image.height, "it has no pixels")
+        require(image.mode != "F", "floating-point pixels have no fixed range; save it with 8 or 16 bits")
+        plain = image.info.get(PLAIN, image.mode == "I" and image.format != "PPM")
+        image = _upright(image)
+        if is_deep(image):
+            levels = np.asarray(image)
+            require(0 <= levels.min() <= levels.max() < 2**16, "pixels beyond 16 bits; save it with 8 or 16")
+            image = Image.fromarray(levels.astype(np.int32))  # Pillow garbles 16-bit modes when it rotates them
+            image.info = {PLAIN: plain}
+            return image
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = image.convert("RGB")
+        image.info = {}  # or opening it again would turn it again
+        return image
+
+
+@contextlib.contextmanager
+def undecoded(source: Source, name: str) -> Iterator[Image.Image]:
+    """An image of which only the header has been read. An error within the block names it.
+
+    Args:
+        source: As for `open_image`.
+        name: What an error calls a source that has no path.
+    """
     name = str(source) if isinstance(source, str | Path) else name
     try:
         if isinstance(source, Image.Image):
-            return _to_rgb(source)
-        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
-            return _to_rgb(image)
+            yield source
+        elif isinstance(source, np.ndarray | torch.Tensor):
+            yield _from_array(source)
+        else:
+            is_file = isinstance(source, str | bytes | os.PathLike) or hasattr(source, "read")
+            require(is_file, f"expected a path, bytes, a PIL image, an array or a tensor, not {type(source).__name__}")
+            with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
+                yield image
     except Image.DecompressionBombError as error:
         raise NHLoraError(f"cannot read {name} (over the limit of {MAX_PIXELS:,} pixels)") from error
     except Image.UnidentifiedImageError as error:
         raise NHLoraError(f"cannot read {name} (not an image in a format we can read)") from error
-    except (OSError, SyntaxError, ValueError) as error:
-        raise NHLoraError(f"cannot read {name} ({error})") from error
+    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:  # the last two are the HEIC decoder's
+        raise NHLoraError(f"cannot read {name} ({first_line(error)})") from error
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    require(image.width * image.height <= MAX_PIXELS, f"over the limit of {MAX_PIXELS:,} pixels")
-    image = ImageOps.exif_transpose(image)
-    require(image.mode != "F", "floating-point pixels have no fixed range; save it with 8 or 16 bits")
-    if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8
-        levels = np.asarray(image)
-        require(0 <= levels.min() <= levels.max() < 2**16, "pixels beyond 16 bits; save it with 8 or 16")
-        image = Image.fromarray((levels / 257).round().astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+def is_deep(image: Image.Image) -> bool:
+    """Whether an image holds grey levels of more than 8 bits.
+
+    Args:
+        image: Decoded or not.
+    """
+    return image.mode.startswith("I")
+
+
+def is_plain(image: Image.Image) -> bool:
+    """Whether a deep image came as 32-bit integers up to 255, which is how `datasets` stores an array of plain ones.
+
+    Args:
+        image: From `open_image`.
+    """
+    return bool(image.info.get(PLAIN) and np.asarray(image).max() < 2**8)
+
+
+def to_rgb(image: Image.Image, bit_depth: int | None) -> Image.Image:
+    """Bring a deep image down to 8 bits, which Pillow would do by clipping. Any other image is left as it is.
+
+    Args:
+        image: From `open_image`.
+        bit_depth: The bits that deep images use. With None they use all 16, unless one `is_plain`.
+    """
+    if not is_deep(image):
+        return image
+    white = 2 ** (bit_depth or (8 if is_plain(image) else 16)) - 1
+    return Image.fromarray((np.asarray(image) / (white / 255)).round().clip(0, 255).astype(np.uint8)).convert("RGB")
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's `exif_transpose` also writes all the tags back, and fails on any odd value among them."""
+    image.load()  # which turns a TIFF, and drops its tag
+    with contextlib.suppress(SyntaxError, struct.error, ValueError):  # tags that no viewer could read
+        if (orientation := image.getexif().get(ExifTags.Base.Orientation)) in TURNS:
+            return image.transpose(TURNS[orientation])
+    return image
+
+
+def _from_array(array: np.ndarray | torch.Tensor) -> Image.Image:
+    if isinstance(array, torch.Tensor):
+        array = (array.float() if array.is_floating_point() else array).numpy(force=True)
+    shape = list(array.shape)
+    require(array.size, "it has no pixels")
+    if array.ndim != 2:
+        first, last = (array.ndim == 3 and shape[axis] in CHANNELS for axis in (0, -1))
+        require(first or last, f"its shape is {shape}; give [H, W], [H, W, C] or [C, H, W], with 1, 3 or 4 channels")
+        require(first != last, f"its shape, {shape}, may have the channels first or last; give a PIL image")
+        array = np.moveaxis(array, 0, -1) if first else array
+        array = array[..., 0] if array.shape[-1] == 1 else array
+    require(array.dtype.kind in "buif", f"it holds {array.dtype}, not pixels")
+    if array.dtype.kind == "u" and array.dtype.itemsize == 2:
+        require(array.ndim == 2, "uint16 is read only as grey levels; give colours as uint8, or as floats from 0 to 1")
+        return Image.fromarray(array.astype(np.uint16))
+    low, high = float(array.min()), float(array.max())
+    found = f"its {array.dtype} values run from {low:.4g} to {high:.4g}"
+    if array.dtype.kind in "bf":
+        require(
+            low >= -OVERSHOOT and high <= 1 + OVERSHOOT,
+            f"{found}; give floats from 0 to 1 or integers from 0 to 255, and do not normalise them",
+        )
+        array = (array.astype(np.float32).clip(0, 1) * 255).round()
+    else:
+        require(low >= 0 and high <= 255, f"{found}; give integers from 0 to 255, or deeper grey levels as uint16")
+    return Image.fromarray(array.astype(np.uint8))
 
 
 def pixel_digests(read: Callable[[int], Image.Image], count: int, skip_unreadable: bool) -> dict[int, bytes]:
-    """Decode everything once. Gives each readable image's digest by position, and names all the others."""
+    """Decode everything once, and give each readable image's digest by position.
+
+    Args:
+        read: Opens the image at a position.
+        count: How many there are.
+        skip_unreadable: Log each of the others. Otherwise an error names the first few.
+    """
 
     def attempt(position: int) -> bytes | NHLoraError:
         try:
-            return hashlib.sha256(read(position).tobytes()).digest()
+            return _digest(read(position))
         except NHLoraError as error:
             return error
 
     with ThreadPoolExecutor(max_workers=4) as pool:
         outcomes = list(pool.map(attempt, range(count)))
     problems = [str(outcome) for outcome in outcomes if isinstance(outcome, NHLoraError)]
-    require(skip_unreadable or not problems, f"{'; '.join(problems)}. Repair or remove them, or pass --skip_unreadable")
+    more = f"; and {len(problems) - MAX_NAMED:,} more" if len(problems) > MAX_NAMED else ""
+    require(
+        skip_unreadable or not problems,
+        f"{'; '.join(problems[:MAX_NAMED])}{more}. Repair or remove them, or pass --skip_unreadable, which names each",
+    )
     for problem in problems:
         logger.warning("skipped: %s", problem)
     return {position: outcome for position, outcome in enumerate(outcomes) if isinstance(outcome, bytes)}
+
+
+def _digest(image: Image.Image) -> bytes:
+    """Stored runs are ordered by the digest of 8 bits, so that comes first. The rest tells dark deep images apart."""
+    digest = hashlib.sha256(to_rgb(image, 16).tobytes()).digest()
+    return digest + hashlib.sha256(np.asarray(image, np.uint16).tobytes()).digest() if is_deep(image) else digest

@@ -1,14 +1,15 @@
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 from nhlora_hf import Classifier, NHLoraError
 from nhlora_hf.data.feed import Feed
-from nhlora_hf.data.images import open_image
+from nhlora_hf.data.images import open_image, pixel_digests, to_rgb
 from nhlora_hf.data.sources import load_examples
 from nhlora_hf.tuner.adapter import Adapter
 from tests.support import tiny
@@ -17,6 +18,10 @@ RAMP = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6).repeat(8, 0).repeat(8
 GREY = np.stack([RAMP] * 3, axis=2)
 COLOUR = np.stack([RAMP, RAMP[::-1], 255 - RAMP], axis=2)
 SEEN = RAMP > 100
+# Orientation 6, and a GPS altitude of -5/1, which Pillow reads and cannot write back.
+ODD_EXIF = b"Exif\0\0II*\0" + struct.pack(
+    "<IH HHIHH HHII I H HHII I ii", 8, 2, 274, 3, 1, 6, 0, 34853, 4, 1, 38, 0, 1, 6, 10, 1, 56, 0, -5, 1
+)
 
 
 def turned():
@@ -39,7 +44,11 @@ FILES = {
     "CMYK.jpg": (Image.fromarray(COLOUR).convert("CMYK"), {"quality": 100}, COLOUR),
     "I16.png": (Image.fromarray(RAMP.astype(np.uint16) * 257), {}, GREY),
     "I16.tif": (Image.fromarray(RAMP.astype(np.uint16) * 257), {}, GREY),
+    "I32.tif": (Image.fromarray(RAMP.astype(np.int32)), {}, GREY),
+    "dark I16.png": (Image.fromarray(RAMP.astype(np.uint16)), {}, GREY / 257),
     "turned.jpg": (*turned(), GREY),
+    "odd tags.jpg": (turned()[0], {"exif": ODD_EXIF, "quality": 100}, GREY),
+    "broken tags.png": (Image.fromarray(RAMP), {"exif": b"Exif\0\0not a TIFF header"}, GREY),
 }
 
 
@@ -49,7 +58,7 @@ def test_training_and_prediction_see_what_a_viewer_shows(tmp_path, run, name):
     path = tmp_path / "class" / name
     path.parent.mkdir()
     image.save(path, **options)
-    np.testing.assert_allclose(np.asarray(open_image(path)), shown, atol=1)
+    np.testing.assert_allclose(np.asarray(to_rgb(open_image(path), None)), shown, atol=1)
 
     classifier, seen = Classifier.load(run), []
     feed = Feed(
@@ -74,3 +83,77 @@ def test_an_image_past_the_pixel_limit_is_refused_from_its_header(side):
 def test_floating_point_pixels_are_not_guessed_at():
     with pytest.raises(NHLoraError, match="no fixed range"):
         open_image(Image.new("F", (4, 4), 0.5))
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+@pytest.mark.parametrize("orientation", range(10))
+def test_each_orientation_is_applied_once_as_pillow_applies_it(tmp_path, suffix, orientation):
+    exif, path = Image.Exif(), tmp_path / f"image.{suffix}"
+    exif[0x0112] = orientation
+    Image.fromarray(COLOUR).save(path, exif=exif)
+    with Image.open(path) as image:
+        assert np.array_equal(open_image(open_image(path)), ImageOps.exif_transpose(image))
+
+
+def test_a_heic_photo_is_upright_and_a_cut_one_is_named():
+    """The file holds four squares, stored on their side as a phone held upright stores them."""
+    photo = Path(__file__).with_name("turned.heic")
+    squares = [[(200, 30, 30), (30, 200, 30)], [(30, 30, 200), (220, 220, 220)]]
+    np.testing.assert_allclose(np.asarray(open_image(photo))[16::32, 24::48], squares, atol=3)
+    with pytest.raises(NHLoraError, match="cannot read the photo"):
+        open_image(photo.read_bytes()[:-60], "the photo")
+
+
+ARRAYS = {
+    "HWC": (COLOUR, COLOUR),
+    "CHW": (COLOUR.transpose(2, 0, 1), COLOUR),
+    "HW": (RAMP, GREY),
+    "1HW": (RAMP[None], GREY),
+    "int64": (COLOUR.astype(np.int64), COLOUR),
+    "float": (COLOUR / 255, COLOUR),
+    "bool": (SEEN, (GREY > 100) * 255),
+    "uint16": (RAMP.astype(np.uint16) * 257, GREY),
+    "alpha": (np.asarray(with_alpha(COLOUR)), np.where(SEEN[..., None], COLOUR, 255)),
+}
+
+
+@pytest.mark.parametrize("kind", [np.array, torch.tensor])
+@pytest.mark.parametrize("name", ARRAYS)
+def test_arrays_and_tensors_are_images(name, kind):
+    array, shown = ARRAYS[name]
+    assert np.array_equal(to_rgb(open_image(kind(array)), None), shown)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (COLOUR / 127.5 - 1, "do not normalise"),
+        (COLOUR.astype(np.float32), "floats from 0 to 1"),
+        (np.full((8, 8), np.nan), "floats from 0 to 1"),
+        (RAMP.astype(np.int64) * 16, "as uint16"),
+        (np.zeros((3, 8, 3), np.uint8), "first or last"),
+        (np.zeros((8, 8, 2), np.uint8), "1, 3 or 4 channels"),
+        (np.zeros((1, 3, 8, 8), np.uint8), "its shape is"),
+        (np.zeros((0, 8), np.uint8), "no pixels"),
+        (None, "not NoneType"),
+    ],
+)
+def test_what_is_ambiguous_or_no_image_is_refused(source, message):
+    with pytest.raises(NHLoraError, match=message):
+        open_image(source)
+
+
+def test_predict_takes_a_batch_and_refuses_one_bare_array(run):
+    classifier, images = Classifier.load(run), [tiny.images(name, 1, "probe")[0] for name in ("red 0", "blue 1")]
+    expected, batch = classifier.predict(images), np.stack(images)
+    assert classifier.predict(batch) == expected
+    assert classifier.predict(torch.tensor(batch).permute(0, 3, 1, 2) / 255) == expected
+    for single in (batch[0], batch[0, ..., 0], torch.tensor(batch[0]).permute(2, 0, 1)):
+        with pytest.raises(NHLoraError, match="pass a list"):
+            classifier.predict(single)
+
+
+def test_a_long_list_of_damaged_files_gives_a_short_message():
+    with pytest.raises(NHLoraError, match=r"0\.jpg.* and 1,190 more") as caught:
+        pixel_digests(lambda position: open_image(b"no", f"{position}.jpg"), 1200, False)
+    assert len(str(caught.value)) < 1000

@@ -1,0 +1,86 @@
+"""Grey levels of 10 or 12 bits in 16-bit files."""
+
+import json
+
+import datasets
+import numpy as np
+import pytest
+from PIL import Image
+
+from nhlora_hf import Classifier, NHLoraError
+from tests.support import tiny
+from tests.support.processes import stored_tensors
+
+CLASSES = tiny.names("grey", 3)
+
+
+def levels(image, bits):
+    return (np.asarray(image.convert("L")) * ((2**bits - 1) / 255)).round().astype(np.uint16 if bits > 8 else np.uint8)
+
+
+def scans(root, bits, classes=CLASSES, count=4):
+    for name in classes:
+        (root / name).mkdir(parents=True)
+        for number, image in enumerate(tiny.images(name, count)):
+            Image.fromarray(levels(image, bits)).save(root / name / f"{number}.png")
+    return root
+
+
+def table(bits):
+    """In one order at any depth, which a folder would not give."""
+    images = [Image.fromarray(levels(image, bits)) for name in CLASSES for image in tiny.images(name, 4)]
+    return datasets.Dataset.from_dict({"image": images, "label": sorted(CLASSES * 4)})
+
+
+def depth(folder):
+    return json.loads((folder / "preprocessor_config.json").read_text()).get("bit_depth")
+
+
+def scores(classifier, images):
+    return np.array([[score for _, score in sorted(p.top)] for p in classifier.predict(images, top_k=3)])
+
+
+@pytest.mark.parametrize("bits", [10, 12])
+def test_the_depth_is_found_said_and_stored_and_gives_the_scores_of_8_bits(base, tmp_path, caplog, bits):
+    plain = Classifier.create(base)
+    plain.learn(table(8), tmp_path / "plain")
+    Classifier.create(base).learn(table(bits), tmp_path / "v1")
+    assert f"read as {bits}-bit" in caplog.text and (depth(tmp_path / "v1"), depth(tmp_path / "plain")) == (bits, None)
+    deep, probes = Classifier.load(tmp_path / "v1"), [tiny.images(name, 1, "probe")[0] for name in CLASSES]
+    probes.append(probes[0].point(lambda level: level // 8))  # one dark image has no depth of its own
+    expected = scores(plain, [image.convert("L") for image in probes])
+    np.testing.assert_allclose([scores(deep, [levels(image, bits)])[0] for image in probes], expected, atol=1e-3)
+    assert deep.evaluate(table(bits))["accuracy"] == 1
+
+
+def test_a_later_round_or_image_that_does_not_fit_gets_a_message(base, tmp_path, caplog):
+    classifier, full = Classifier.create(base), scans(tmp_path / "16", 16, ["red 0"])
+    classifier.learn(scans(tmp_path / "10", 10), tmp_path / "v1", bit_depth=12)
+    assert "use only 10 bits" in caplog.text
+    with pytest.raises(NHLoraError, match=r"use 16 bits.*bit_depth 12"):
+        classifier.learn(full, tmp_path / "v2")
+    with pytest.raises(NHLoraError, match="bit_depth 12, and keeps that"):
+        classifier.learn(full, tmp_path / "v2", bit_depth=16)
+    classifier.predict([full / "red 0/0.png"])
+    assert "clipped at bit_depth 12" in caplog.text
+    classifier.learn(scans(tmp_path / "12", 12, ["red 0"]), tmp_path / "v2")
+    assert depth(tmp_path / "v2") == 12
+
+
+def test_an_adapter_without_a_depth_keeps_all_16_bits_unless_told(cli, run, tmp_path):
+    words = ["learn", scans(tmp_path / "12", 12), "--adapter", run, "--output_dir"]
+    assert cli(*words, tmp_path / "kept").err.count("learn with bit_depth 12") == 1
+    assert cli(*words, tmp_path / "told", "--bit_depth", 12).err == ""
+    assert "between 8 and 16" in cli(*words, tmp_path / "odd", "--bit_depth", 40).err
+    assert (depth(tmp_path / "kept"), depth(tmp_path / "told")) == (None, 12)
+
+
+def test_train_finds_the_depth_and_a_run_that_began_without_one_resumes(cli, config, tmp_path):
+    data, folder = scans(tmp_path / "12", 12), tmp_path / "run"
+    words = ["train", config, "--dataset", data, "--num_tasks", 1, "--class_order", "null", "--resume", "true"]
+    assert "read as 12-bit" in cli(*words).err and depth(folder / "task-001") == 12
+    assert cli(*words).status == 0
+    results, before = json.loads((folder / "results.json").read_text()), stored_tensors(folder)
+    del results["config"]["preprocessing"]["bit_depth"]
+    (folder / "results.json").write_text(json.dumps(results))
+    assert cli(*words).status == 0 and not tiny.differing(stored_tensors(folder), before)
