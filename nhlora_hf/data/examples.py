@@ -1,10 +1,9 @@
 """`Examples`: images with class names. Labels are read at once; an image is decoded only when asked for."""
 
 import hashlib
-import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -13,69 +12,26 @@ import datasets
 import numpy as np
 from PIL import Image
 
+from nhlora_hf.data.columns import ImageColumn, class_name, column_values, label_column_of, value_names
 from nhlora_hf.data.images import open_image, pixel_digests
-from nhlora_hf.errors import require, require_known, shortlist
+from nhlora_hf.data.tree import File
+from nhlora_hf.errors import require, require_known
 
-# The description of a data set that was made from files which all decoded.
-DECODED_ONCE = "nhlora: all images are readable"
 UNLABELED = "(none)"
 
 
-def class_name(value: object) -> str:
-    return unicodedata.normalize("NFC", str(value))
+class Listed(Sequence[Any]):
+    """Files, or images in memory, with whatever other columns came with them."""
 
-
-def column_values(dataset: datasets.Dataset, column: str) -> tuple[list[str], list[str]]:
-    """Each row's value as a name, and the distinct names in the column's own order."""
-    require_known([column], dataset.column_names, "column")
-    feature = dataset.features[column]
-    require(_holds_names(feature), f"column {column!r} holds {feature}; choose one of class labels, integers or text")
-    values = dataset.with_format("arrow")[column].to_pylist()
-    named = isinstance(feature, datasets.ClassLabel)
-    require(
-        None not in values and "" not in values and not (named and -1 in values),
-        f"column {column!r} has rows without a value; filter them out, or use a labelled split",
-    )
-    names = {value: class_name(feature.int2str(value) if named else value) for value in sorted(set(values))}
-    repeated = [name for name, count in Counter(names.values()).items() if count > 1]
-    require(not (named and repeated), f"column {column!r} gives two labels the name {shortlist(repeated)}; rename one")
-    return [names[value] for value in values], list(dict.fromkeys(names.values()))
-
-
-def _holds_names(feature: Any) -> bool:
-    return isinstance(feature, datasets.ClassLabel | datasets.Value) and any(
-        kind in feature.dtype for kind in ("int", "string", "bool")
-    )
-
-
-def _only(candidates: list[str], dataset: datasets.Dataset, option: str) -> str:
-    require(len(candidates) == 1, f"set {option} to one of {shortlist(candidates or dataset.column_names)}")
-    return candidates[0]
-
-
-class _Sources(Sequence[Any]):
-    """An image column as bytes or paths."""
-
-    def __init__(self, dataset: datasets.Dataset, column: str) -> None:
-        self.rows = dataset.with_format(None).select_columns([column]).cast_column(column, datasets.Image(decode=False))
-        self.column = column
-        self.decoded_once = dataset.info.description == DECODED_ONCE
+    def __init__(self, images: Sequence[Any], columns: Mapping[str, Sequence[Any]] | None = None) -> None:
+        self.images, self.columns = images, columns or {}
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self.images)
 
     def __getitem__(self, row: Any) -> Any:
-        image = self.rows[row][self.column] or {}
-        return image.get("bytes") or image.get("path") or b""
-
-
-def _image_sources(dataset: datasets.Dataset, column: str | None) -> _Sources:
-    require(isinstance(dataset, datasets.Dataset), f"expected a datasets.Dataset, not {type(dataset).__name__}")
-    images = [name for name, feature in dataset.features.items() if isinstance(feature, datasets.Image)]
-    column = column or _only(images, dataset, "image_column")
-    require_known([column], dataset.column_names, "column")
-    require(column in images, f"column {column!r} holds no images; cast it to datasets.Image()")
-    return _Sources(dataset, column)
+        image = self.images[row]
+        return image.source() if isinstance(image, File) else image
 
 
 class _Joined(Sequence[Any]):
@@ -96,7 +52,8 @@ class Examples:
     rows: list[int]
     labels: list[str]
     order: list[str]
-    split: str | None = None
+    split: str | None = None  # the split that was read, if the data has splits
+    known_digests: Mapping[int, bytes] = field(default_factory=dict, repr=False, compare=False)  # by row
 
     @classmethod
     def of(
@@ -106,18 +63,49 @@ class Examples:
         label_column: str | None = None,
         ignore: Collection[str] = (),
     ) -> Self:
-        """Columns are inferred when only one fits."""
-        sources = _image_sources(dataset, image_column)
-        features = {name: feature for name, feature in dataset.features.items() if name not in ignore}
-        labelled = [name for name, feature in features.items() if isinstance(feature, datasets.ClassLabel)]
-        labelled = labelled or [name for name, feature in features.items() if _holds_names(feature)]
-        labels, order = column_values(dataset, label_column or _only(labelled, dataset, "label_column"))
+        """The rows of a data set, in their own order.
+
+        Args:
+            dataset: Its images may be files' bytes, paths or arrays.
+            image_column: Inferred when only one column fits.
+            label_column: Inferred when only one column fits, or one is called `label`.
+            ignore: Columns that are not to be taken for the labels.
+        """
+        sources = ImageColumn(dataset, image_column)
+        labels, order = column_values(dataset, label_column or label_column_of(dataset, [sources.column, *ignore]))
         return cls(sources, list(range(len(labels))), labels, order)
 
     @classmethod
     def unlabeled(cls, dataset: datasets.Dataset, image_column: str | None = None) -> Self:
-        sources = _image_sources(dataset, image_column)
+        """The rows of a data set, without reading any label.
+
+        Args:
+            dataset: Its images may be files' bytes, paths or arrays.
+            image_column: Inferred when only one column fits.
+        """
+        sources = ImageColumn(dataset, image_column)
         return cls(sources, list(range(len(sources))), [UNLABELED] * len(sources), [UNLABELED])
+
+    @classmethod
+    def of_files(
+        cls, files: list[File], labels: list[str], skip_unreadable: bool, tasks: Mapping[str, list[str]] | None = None
+    ) -> Self:
+        """Files that are all readable. They have no order of their own, so they are put in the canonical one.
+
+        Args:
+            files: On disk or in a zip.
+            labels: The class name of each.
+            skip_unreadable: Leave out those that cannot be decoded, instead of refusing them.
+            tasks: The task column, under its name, if there is one.
+        """
+        labels = list(map(class_name, labels))
+        found = cls(Listed(files), list(range(len(files))), labels, sorted(set(labels))).canonical(skip_unreadable)
+        require(found, f"no readable image among the {len(files):,} files, of which one is {files[0].path}")
+        columns = {name: [values[row] for row in found.rows] for name, values in (tasks or {}).items()}
+        sources = Listed([files[row] for row in found.rows], columns)
+        return replace(
+            found, sources=sources, rows=[*range(len(found))], known_digests=dict(enumerate(found.digests()))
+        )
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
@@ -137,17 +125,46 @@ class Examples:
         return open_image(self.source(index), self.name(index))
 
     def source(self, index: int) -> Any:
-        """An image as `open_image` takes it."""
+        """An image as `open_image` takes it: a path, a file's bytes, a PIL image or an array.
+
+        Args:
+            index: Its position among these examples.
+        """
         return self.sources[self.rows[index]]
 
     def name(self, index: int) -> str:
-        """What messages call an image."""
-        source = self.source(index)
-        return source if isinstance(source, str) else f"row {self.rows[index]}, of class {self.labels[index]}"
+        """What messages call an image: its path, which may run through a zip, or else its row.
+
+        Args:
+            index: Its position among these examples.
+        """
+        image = self._unread(self.rows[index])
+        if isinstance(image, File | str | Path):
+            return str(image.path if isinstance(image, File) else image)
+        return f"row {self.rows[index]}, of class {self.labels[index]}"
+
+    def _unread(self, row: int) -> Any:
+        return self.sources.images[row] if isinstance(self.sources, Listed) else self.sources[row]
 
     def digests(self) -> list[bytes]:
-        """A digest of each image's pixels."""
-        return list(pixel_digests(self.image, len(self), False).values())
+        """A digest of each image's pixels. Nothing is decoded again after `readable`."""
+        known = self.readable(False).known_digests
+        return [known[row] for row in self.rows]
+
+    def column(self, name: str) -> tuple[list[str], list[str]]:
+        """Each example's value in another column of its data, and the distinct values in the column's own order.
+
+        Args:
+            name: The column, of a data set, a sheet or a dict.
+        """
+        if isinstance(self.sources, ImageColumn):
+            values, order = column_values(self.sources.dataset, name)
+        else:
+            columns = self.sources.columns if isinstance(self.sources, Listed) else {}
+            require(columns, f"the data has no column {name!r}; give a label sheet or a data set that has it")
+            require_known([name], columns, "column")
+            values, order = value_names(columns[name], f"column {name!r}")
+        return [values[row] for row in self.rows], order
 
     def select(self, indices: Iterable[int], order: list[str] | None = None) -> Self:
         chosen = list(indices)
@@ -178,19 +195,45 @@ class Examples:
         return all(Path(path).exists() for path in self._paths)
 
     @cached_property
-    def _paths(self) -> list[str]:
-        return [source for row in self.rows if isinstance(source := self.sources[row], str)]
+    def _paths(self) -> set[str | Path]:
+        images = map(self._unread, self.rows)
+        places = ((image.archive or image).path if isinstance(image, File) else image for image in images)
+        return {place for place in places if isinstance(place, str | Path)}
 
     def readable(self, skip_unreadable: bool) -> Self:
-        if isinstance(self.sources, _Sources) and self.sources.decoded_once:
+        """These examples, each decoded once to be sure that it can be.
+
+        Args:
+            skip_unreadable: Leave out the others, instead of refusing them.
+        """
+        if all(row in self.known_digests for row in self.rows):
             return self
-        return self.select(pixel_digests(self.image, len(self), skip_unreadable))
+        digests = pixel_digests(self.image, len(self), skip_unreadable)
+        return replace(self.select(digests), known_digests={self.rows[i]: digest for i, digest in digests.items()})
+
+    def canonical(self, skip_unreadable: bool) -> Self:
+        """The readable examples by class name and pixels, so that no file name, row order or format changes a result.
+
+        Args:
+            skip_unreadable: Leave out the others, instead of refusing them.
+        """
+        readable = self.readable(skip_unreadable)
+        keys = list(zip(readable.labels, readable.digests(), strict=True))
+        return readable.select(sorted(range(len(keys)), key=keys.__getitem__))
+
+    def in_row_order(self) -> Self:
+        """In the order of the data's own rows, which is the one that version 0.1.0 learnt a data set in."""
+        return self.select(sorted(range(len(self)), key=self.rows.__getitem__))
 
     @cached_property
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
-        for row, label in zip(self.rows, self.labels, strict=True):
-            source = self.sources[row]
-            content = source if isinstance(source, bytes) else Path(source).read_bytes()
-            digest.update(hashlib.sha256(content).digest() + label.encode())
+        for index, label in enumerate(self.labels):
+            digest.update(hashlib.sha256(self._content(index)).digest() + label.encode())
         return digest.hexdigest()[:16]
+
+    def _content(self, index: int) -> bytes:
+        source = self.source(index)
+        if isinstance(source, str | Path):
+            return Path(source).read_bytes()
+        return source if isinstance(source, bytes) else self.image(index).tobytes()

@@ -1,82 +1,148 @@
-"""Folders of images as people keep them: one subfolder a class, with or without split folders above."""
+"""Folders of images as people keep them: one subfolder a class, with or without split folders or a wrapper above."""
 
 import logging
 from collections.abc import Iterator
 from pathlib import Path
 
-import datasets
-
-from nhlora_hf.data.examples import DECODED_ONCE, UNLABELED, class_name
-from nhlora_hf.data.images import open_image, pixel_digests
+from nhlora_hf.data.examples import UNLABELED, Examples
+from nhlora_hf.data.splits import SPLITS, USUAL, NoLabelsError, split_in, words
+from nhlora_hf.data.tree import File, Folder, warn_of_sidecars
 from nhlora_hf.errors import require, shortlist
 
-SPLITS = {"train": "train", "test": "test", "val": "validation", "valid": "validation", "validation": "validation"}
-SYSTEM_FILES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "__macosx", "@eadir"}
+CONTAINERS = {"image", "images", "img", "imgs", "photos", "pictures", "data", "dataset", "set", "files", "upload"}
+STRAY_SHARE = 0.1  # of a wrapper's images may lie outside its classes
 logger = logging.getLogger(__name__)
 
 
-def entries(folder: Path) -> list[Path]:
-    """A folder's contents without what operating systems leave there."""
-    return sorted(p for p in folder.iterdir() if not p.name.startswith(".") and p.name.lower() not in SYSTEM_FILES)
+def files_under(path: Path) -> Iterator[Path]:
+    yield from (file.path for file in Folder(path).all_files) if path.is_dir() else [path]
 
 
-def files_under(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    if not path.is_dir():
-        yield path
-    elif path.resolve() not in above:  # a link may lead back up
-        for entry in entries(path):
-            yield from files_under(entry, (*above, path.resolve()))
+def is_container(name: str) -> bool:
+    """Whether a name says only that images are kept there, as `images` and `train_images` do and `test_tube` does not.
+
+    Args:
+        name: A folder's name.
+    """
+    return bool(words(name)) and all(word in SPLITS or word in CONTAINERS for word in words(name))
 
 
-def split_folders(root: Path) -> dict[str, Path]:
-    """A folder named like a split is one when it holds class folders, and a class when it holds only images."""
-    folders = [entry for entry in entries(root) if entry.is_dir()]
-    splits = [f for f in folders if f.name.lower() in SPLITS and any(entry.is_dir() for entry in entries(f))]
-    if not splits:
-        return {"train": root}
-    others = [f.name for f in folders if f not in splits and (f.name.lower() not in SPLITS or any(files_under(f)))]
+def container_split(name: str) -> str | None:
+    """The split that a container's name mentions.
+
+    Args:
+        name: A folder's name.
+    """
+    return split_in(name) if is_container(name) else None
+
+
+def split_folders(root: Folder) -> dict[str | None, Folder]:
+    """The folder of each split, or `root` under None. Splits are folders so named, of which some hold class folders.
+
+    Args:
+        root: The data's folder.
+    """
+    named = [folder for folder in root.image_folders if folder.name.lower() in SPLITS]
+    nested = [folder for folder in named if folder.image_folders]
+    others = [folder.name for folder in root.image_folders if folder not in named]
+    # Among classes, one folder called `training` or `dev` is likelier a class than a split.
+    if not nested or (others and len(nested) == 1 and nested[0].name.lower() not in USUAL):
+        return {None: root}
     require(
         not others,
-        f"{splits[0]} looks like a split, but {shortlist(others)} beside it like classes; move those into a split, "
-        "or if it is a class, move its images out of their subfolders",
+        f"{nested[0].path} looks like a split, but {shortlist(others)} beside it like classes; move those into a "
+        "split, or if it is a class, move its images out of their subfolders",
     )
-    named = {SPLITS[folder.name.lower()]: folder for folder in splits}
-    require(len(named) == len(splits), f"{root} has two folders for one split; merge or rename them")
-    _warn_of_loose_files(root)
-    return named
+    splits: dict[str | None, Folder] = {SPLITS[folder.name.lower()]: folder for folder in named}
+    require(len(splits) == len(named), f"{root.path} has two folders for one split; merge or rename them")
+    return splits
 
 
-def read_class_folders(root: Path, skip_unreadable: bool) -> datasets.Dataset:
-    paths: list[str] = []
-    labels: list[str] = []
-    for folder in (entry for entry in entries(root) if entry.is_dir()):
-        files = list(files_under(folder))
-        if not files:
-            logger.warning("skipped %s (an empty class)", folder)
-        paths += map(str, files)
-        labels += [class_name(folder.name)] * len(files)
-    require(paths, f"no images in class folders under {root}; put each class's images in a subfolder named after it")
-    _warn_of_loose_files(root)
-    return _read_files(root, paths, labels, skip_unreadable)
+def inside_wrapper(root: Folder) -> Folder | None:
+    """The first folder with several subfolders of images, if only lone folders lead from `root` down to it.
+
+    Args:
+        root: The data's folder, or a split's.
+    """
+    inner = root
+    while len(inner.image_folders) == 1:
+        inner = inner.image_folders[0]
+    wrapped = sum(len(folder.images) for folder in inner.image_folders)
+    return inner if inner is not root and wrapped and wrapped >= (1 - STRAY_SHARE) * len(root.images) else None
 
 
-def read_unlabeled(root: Path, skip_unreadable: bool) -> datasets.Dataset:
-    """Every file, at any depth."""
-    paths = list(map(str, files_under(root)))
-    return _read_files(root, paths, [UNLABELED] * len(paths), skip_unreadable)
+def class_roots(root: Folder, first_round: bool) -> dict[str | None, Folder]:
+    """For each split, the folder whose subfolders are its classes.
+
+    Args:
+        root: The data's folder.
+        first_round: One class makes no classifier, so a lone folder of subfolders is a wrapper. Later it is a class.
+    """
+    lone = root.image_folders[0] if len(root.image_folders) == 1 else None
+    if lone and first_round and None in split_folders(root) and inside_wrapper(root):
+        return class_roots(lone, first_round)
+    splits = split_folders(root)
+    # A lone folder is a class if another split has it among several, as where only cats are tested.
+    classes = {inner.name for each in splits.values() if len(each.image_folders) > 1 for inner in each.image_folders}
+    for split, folder in splits.items():
+        if first_round and (inner := inside_wrapper(folder)) and folder.image_folders[0].name not in classes:
+            splits[split] = inner
+    return splits
 
 
-def _read_files(root: Path, paths: list[str], labels: list[str], skip_unreadable: bool) -> datasets.Dataset:
-    digests = pixel_digests(lambda position: open_image(paths[position]), len(paths), skip_unreadable)
-    require(digests, f"no readable image under {root}")
-    # Ordered by content, so that file names and nesting cannot change a result.
-    order = sorted(digests, key=lambda position: (labels[position], digests[position]))
-    columns = {"image": [paths[i] for i in order], "label": [labels[i] for i in order]}
-    return datasets.Dataset.from_dict(columns, info=datasets.DatasetInfo(description=DECODED_ONCE)).cast_column(
-        "image", datasets.Image()
-    )
+def read_class_folders(folder: Folder, outside: list[File], skip_unreadable: bool) -> Examples:
+    """The images of each subfolder, at any depth, under its name.
+
+    Args:
+        folder: One of `class_roots`.
+        outside: The data's files that belong to no split, which are to be mentioned.
+        skip_unreadable: Leave out the files that cannot be decoded, instead of refusing them.
+    """
+    if not folder.image_folders:
+        kinds = shortlist(sorted({file.suffix for file in folder.all_files if file.is_sidecar}), 5)
+        raise NoLabelsError(
+            f"no images in class folders under {folder.path}{f' (its {kinds} files are no images)' * bool(kinds)}; put "
+            "each class's images in a subfolder named after it, or add a sheet with the columns file and label"
+        )
+    warn_of_sidecars([*outside, *folder.all_files])
+    if empty := [str(inner.path) for inner in folder.folders if not inner.images]:
+        logger.warning("skipped %s (an empty class)", shortlist(empty))
+    if loose := [str(file.path) for file in [*outside, *folder.files] if not file.is_sidecar]:
+        logger.warning("skipped %s (outside any class folder)", shortlist(loose))
+    _warn_of_other_readings(folder)
+    files = [file for inner in folder.image_folders for file in inner.images]
+    labels = [inner.name for inner in folder.image_folders for _ in inner.images]
+    return Examples.of_files(files, labels, skip_unreadable)
 
 
-def _warn_of_loose_files(root: Path) -> None:
-    if loose := [entry.name for entry in entries(root) if not entry.is_dir()]:
-        logger.warning("skipped %s (in %s, outside any class folder)", shortlist(loose), root)
+def _warn_of_other_readings(folder: Folder) -> None:
+    classes = folder.image_folders
+    if len(classes) == 1 and classes[0].image_folders:
+        inner = inside_wrapper(folder) or classes[0]
+        logger.warning(
+            "read all of %s as one class, %r. To read %s as the classes or splits instead, give the folder %s",
+            classes[0].path,
+            classes[0].name,
+            shortlist([each.name for each in inner.image_folders], 5),
+            inner.path,
+        )
+        return
+    named = [each for each in classes if container_split(each.name)]
+    if doubtful := [each for each in named if each.image_folders or len(named) == len(classes)]:
+        logger.warning(
+            "read %s as classes. If they are splits, call them train and test, and put class folders or a label sheet "
+            "in them",
+            shortlist([str(each.path) for each in doubtful], 5),
+        )
+
+
+def read_unlabeled(folder: Folder, skip_unreadable: bool) -> Examples:
+    """Every image, at any depth.
+
+    Args:
+        folder: The data's folder, or a split's.
+        skip_unreadable: Leave out the files that cannot be decoded, instead of refusing them.
+    """
+    warn_of_sidecars(folder.all_files)
+    require(folder.images, f"no images under {folder.path}")
+    return Examples.of_files(folder.images, [UNLABELED] * len(folder.images), skip_unreadable)

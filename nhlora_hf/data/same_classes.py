@@ -33,7 +33,7 @@ def rotated(whole: Task, num_tasks: int, seed: int | None = 1993) -> list[Task]:
     turns = np.arange(num_tasks) / num_tasks if seed is None else np.random.default_rng(seed).random(num_tasks)
 
     def turned(examples: Examples, degrees: float) -> Examples:
-        return replace(examples, sources=_Turned(examples, degrees), rows=list(range(len(examples))))
+        return replace(examples, sources=_Turned(examples, degrees), rows=list(range(len(examples))), known_digests={})
 
     return [
         Task(turned(whole.train, degrees), whole.test and turned(whole.test, degrees), f"{degrees:.1f} degrees")

@@ -1,66 +1,109 @@
-"""From a Hub id, a folder of Parquet files or a folder of images to `datasets` splits."""
+"""The one way in: from whatever a user hands over to `Examples`, or to a list of images to predict."""
 
-import re
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import datasets
-import pyarrow as pa
-import pyarrow.parquet as pq
 
+from nhlora_hf.data.columns import ImageColumn
 from nhlora_hf.data.examples import Examples
-from nhlora_hf.data.folders import SPLITS, files_under, read_class_folders, read_unlabeled, split_folders
 from nhlora_hf.data.images import Source
+from nhlora_hf.data.in_memory import examples_in_memory, has_splits
+from nhlora_hf.data.layouts import read_layout, rows_of_sheet
+from nhlora_hf.data.sheet_rows import row_fault
+from nhlora_hf.data.sheets import SHEET_SUFFIXES
+from nhlora_hf.data.splits import Reading, first_labelled, matching_splits
+from nhlora_hf.data.tables import holds_images, image_tables, read_parquet, read_saved, saved_folders
+from nhlora_hf.data.tree import File, Folder, open_path, warn_of_sidecars
 from nhlora_hf.errors import NHLoraError, first_line, require, require_known
 from nhlora_hf.locations import require_hub_id
 
 
-class _Splits(Mapping[str, datasets.Dataset]):
-    """Reads a split when it is first used."""
+class Splits(Mapping[str, Any]):
+    """Data of any kind by split, each read when it is first used. Data without splits has the one key `train`.
 
-    def __init__(self, readers: dict[str, Callable[[], datasets.Dataset]]) -> None:
-        self._readers = {name: cache(reader) for name, reader in readers.items()}
+    A value is a `datasets.Dataset` where the data is a table, and `Examples` where it is files.
+    """
 
-    def __getitem__(self, name: str) -> datasets.Dataset:
-        return self._readers[name]()
+    def __init__(self, data: Any, reading: Reading) -> None:
+        self._data, self._reading = data, reading
+        if isinstance(data, Splits):  # only now are the columns known, which a sheet needs
+            self._data = data._data
+            self._reading = replace(reading, skip_unreadable=data._reading.skip_unreadable)
+            if data._reading == self._reading:
+                self._readers = data._readers
+
+    @cached_property
+    def _readers(self) -> dict[str | None, Callable[[], Any]]:
+        data = self._data
+        if isinstance(data, str | PathLike):
+            if entry := open_path(Path(data)):
+                return {name: cache(reader) for name, reader in read_layout(entry, self._reading).items()}
+            data = _from_hub(str(data))
+        parts = {str(name): part for name, part in data.items()} if has_splits(data) else {None: data}
+        return {name: partial(lambda part: part, part) for name, part in parts.items()}
+
+    def __getitem__(self, name: str) -> Any:
+        return self._readers[None if name == "train" and None in self._readers else name]()
 
     def __contains__(self, name: object) -> bool:
-        return name in self._readers
+        return name in list(self)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._readers)
+        return (name or "train" for name in self._readers)
 
     def __len__(self) -> int:
         return len(self._readers)
 
+    def examples(self, name: str) -> Examples:
+        """One split.
 
-def load_splits(
-    source: str | Path, skip_unreadable: bool = False, unlabeled: bool = False
-) -> Mapping[str, datasets.Dataset]:
-    root = Path(source).expanduser()
-    if not root.exists():
-        require_hub_id(str(source), "data")
-        try:
-            return datasets.load_dataset(str(source))
-        except Exception as error:
-            raise NHLoraError(
-                f"{source} is no folder, and could not be loaded from the Hub ({first_line(error)}); check the name, "
-                "or give a local folder"
-            ) from error
-    require(root.is_dir(), f"{root} is a file; give the folder that holds the class folders or Parquet files")
-    tables = defaultdict(list)
-    for path in files_under(root):
-        if path.suffix.lower() == ".parquet":
-            words = re.split("[^a-z]+", str(path.relative_to(root)).lower())
-            tables[next((SPLITS[word] for word in words if word in SPLITS), "train")].append(path)
-    if tables:
-        return _Splits({name: partial(_read_parquet, paths) for name, paths in tables.items()})
-    read = read_unlabeled if unlabeled else read_class_folders
-    return _Splits({name: partial(read, folder, skip_unreadable) for name, folder in split_folders(root).items()})
+        Args:
+            name: One of the keys.
+        """
+        part = self[name]
+        if isinstance(part, str | PathLike):  # as in {"train": "photos", "test": "checks"}
+            return replace(Splits(part, self._reading).first([name, "train"]), split=name)
+        return replace(examples_in_memory(part, self._reading), split=None if None in self._readers else name)
+
+    def first(self, wanted: list[str]) -> Examples:
+        """The first split that is present, under any of its names, and has labels.
+
+        Args:
+            wanted: Split names in order of preference. Data in memory without splits answers for any.
+        """
+        if None in self._readers and not isinstance(self._data, str | PathLike):
+            wanted = ["train"]
+        names = matching_splits(wanted, self)
+        require_known(names or wanted[:1], self, "split")
+        found = first_labelled(names[:-1], self.examples)
+        return self.examples(names[-1]) if found is None else found
+
+
+def _from_hub(name: str) -> Any:
+    require_hub_id(name, "data")
+    try:
+        return datasets.load_dataset(name)
+    except Exception as error:
+        raise NHLoraError(
+            f"{name} is no folder, and could not be loaded from the Hub ({first_line(error)}); check the name, "
+            "or give a local folder"
+        ) from error
+
+
+def load_splits(source: str | Path, skip_unreadable: bool = False, unlabeled: bool = False) -> Splits:
+    """The splits of some data, to cut into a stream of tasks.
+
+    Args:
+        source: A folder, a zip, a label sheet, a Parquet file or a Hub id.
+        skip_unreadable: Leave out image files that are missing or cannot be decoded, instead of refusing them.
+        unlabeled: Read no labels.
+    """
+    return Splits(source, Reading(skip_unreadable=skip_unreadable, unlabeled=unlabeled))
 
 
 def load_examples(
@@ -73,29 +116,72 @@ def load_examples(
     *,
     first_round: bool = True,
 ) -> Examples:
-    """The first of `splits` that `data` has, with every image known to be readable."""
-    split = None
-    if not isinstance(data, datasets.Dataset):
-        found = load_splits(data, skip_unreadable, unlabeled)
-        split = next((name for name in splits if name in found), splits[0])
-        require_known([split], found, "split")
-        data = found[split]
-    examples = Examples.unlabeled(data, image_column) if unlabeled else Examples.of(data, image_column, label_column)
-    return replace(examples.readable(skip_unreadable), split=split)
+    """One split, with every image known to be readable, in an order that depends only on the classes and the pixels.
+
+    Args:
+        data: A path, a Hub id, a data set, or images and labels in memory; docs/data.md lists the forms.
+        splits: The first of these that `data` has, with labels, is read.
+        image_column: Needed only if several columns hold or name images.
+        label_column: Needed only if several columns may be the labels.
+        skip_unreadable: Leave out images that are missing or cannot be decoded, instead of refusing them.
+        unlabeled: Read no labels.
+        first_round: No class is known yet, so a lone folder of subfolders is a wrapper and not one new class.
+    """
+    reading = Reading(image_column, label_column, skip_unreadable, unlabeled, first_round)
+    return Splits(data, reading).first(splits).canonical(skip_unreadable)
 
 
-def list_images(paths: Iterable[str | Path]) -> list[tuple[str, Source]]:
-    """Each image under `paths`, as a name to print and a source for `open_image`."""
+def list_images(paths: Iterable[str | Path], image_column: str | None = None) -> list[tuple[str, Source]]:
+    """Each image under some paths, as a name to print and a source for `open_image`. No label is read.
+
+    Args:
+        paths: Images, folders, zips, sheets, Parquet files and saved data sets. A file named here is always tried.
+        image_column: Needed only if several columns hold or name images.
+    """
     images: list[tuple[str, Source]] = []
-    for path in (Path(path).expanduser() for path in paths):
-        require(path.exists(), f"no file or folder at {path}")
-        images += [(str(file), file) for file in files_under(path)]
+    passed_over: list[File] = []
+    for path in paths:
+        entry = open_path(path)
+        if entry is None:
+            raise NHLoraError(f"no file or folder at {path}")
+        if isinstance(entry, Folder):
+            tables, saved = image_tables(entry), saved_folders(entry)
+            images += map(_named, entry.images)
+            images += [image for file in tables for image in _parquet_images(file, image_column)]
+            images += [image for folder in saved for image in _saved_images(folder, image_column)]
+            read = {*tables, *(file for folder in saved for file in folder.all_files)}
+            passed_over += [file for file in entry.all_files if file not in read]
+        elif holds_images(entry):
+            images += _parquet_images(entry, image_column)
+        else:
+            images += _sheet_images(entry, image_column) if entry.suffix in SHEET_SUFFIXES else [_named(entry)]
+    warn_of_sidecars(passed_over)
     return images
 
 
-def _read_parquet(paths: list[Path]) -> datasets.Dataset:
-    """Into memory: `load_dataset` would leave a copy of every image in its cache."""
+def _named(file: File) -> tuple[str, Source]:
     try:
-        return datasets.Dataset(pa.concat_tables(pq.ParquetFile(path).read() for path in paths))
-    except pa.ArrowException as error:
-        raise NHLoraError(f"cannot read the Parquet files in {paths[0].parent} ({first_line(error)})") from error
+        return str(file.path), file.source()
+    except NHLoraError:  # a damaged member of a zip, which the caller will name or skip as any unreadable image
+        return str(file.path), b""
+
+
+def _table_images(name: str, dataset: datasets.Dataset, column: str | None) -> list[tuple[str, Source]]:
+    images = ImageColumn(dataset, column)
+    return [(f"{name}, row {row}", images[row]) for row in range(len(images))]
+
+
+def _parquet_images(file: File, column: str | None) -> list[tuple[str, Source]]:
+    return _table_images(str(file.path), read_parquet([file], file.path.parent), column)
+
+
+def _saved_images(folder: Folder, column: str | None) -> list[tuple[str, Source]]:
+    splits = read_saved(folder).items()
+    return [image for split, part in splits for image in _table_images(str(folder.path / (split or "")), part, column)]
+
+
+def _sheet_images(file: File, column: str | None) -> list[tuple[str, Source]]:
+    rows, _ = rows_of_sheet(file, Reading(image_column=column, unlabeled=True))
+    for row in rows:
+        require(not row_fault(row), f"{row.place} {row_fault(row)}")
+    return list(dict(_named(row.file or File(file.path.parent / row.cell)) for row in rows).items())

@@ -1,18 +1,20 @@
 """Tasks, and the two ways to cut a data set into a stream of them."""
 
 import logging
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
-import datasets
 import numpy as np
 
-from nhlora_hf.data.examples import Examples, class_name, column_values
+from nhlora_hf.data.columns import class_name
+from nhlora_hf.data.examples import Examples
+from nhlora_hf.data.sources import Splits
+from nhlora_hf.data.splits import Reading, first_labelled, matching_splits
 from nhlora_hf.errors import require, require_known, shortlist
 
 SPLIT_SEED = 1993
-Data: TypeAlias = Mapping[str, datasets.Dataset] | datasets.Dataset
+EVALUATED = ["test", "validation", "train"]
+Data: TypeAlias = Any  # a path, a Hub id, a data set, or images and labels in memory: see docs/data.md
 logger = logging.getLogger(__name__)
 
 
@@ -36,8 +38,8 @@ class Task:
     @classmethod
     def from_dataset(
         cls,
-        train: datasets.Dataset,
-        test: datasets.Dataset | None = None,
+        train: Data,
+        test: Data | None = None,
         *,
         image_column: str | None = None,
         label_column: str | None = None,
@@ -45,10 +47,21 @@ class Task:
         replace: bool = False,
         unlabeled: bool = False,
     ) -> Self:
-        tested = None if test is None else Examples.of(test, image_column, label_column)
-        taught = (
-            Examples.unlabeled(train, image_column) if unlabeled else Examples.of(train, image_column, label_column)
-        )
+        """A task from data of any kind. A data set's rows keep their order.
+
+        Args:
+            train: What to learn. Of data with splits, `train` is read.
+            test: What to evaluate on. Of data with splits, `test` is read, else `validation`, else `train`.
+            image_column: Needed only if several columns hold images.
+            label_column: Needed only if several columns may be the labels.
+            name: What reports call the task.
+            replace: Its classes forget what earlier tasks taught them.
+            unlabeled: Read no label of `train`.
+        """
+        tested = None
+        if test is not None:
+            tested = Splits(test, Reading(image_column, label_column, first_round=False)).first(EVALUATED)
+        taught = Splits(train, Reading(image_column, label_column, unlabeled=unlabeled)).first(["train"])
         return cls(taught, tested, name, replace, unlabeled)
 
     @property
@@ -71,11 +84,24 @@ def class_incremental(
     max_train_per_class: int | None = None,
     max_eval_per_class: int | None = None,
 ) -> list[Task]:
-    """Tasks of disjoint classes. The order is PILOT's for a seed, and the data set's own for None."""
-    parts = _parts(dataset, eval_split, validation_fraction)
-    train, test = _train_and_test(
-        [Examples.of(part, image_column, label_column) for part in parts], validation_fraction
-    )
+    """Tasks of disjoint classes.
+
+    Args:
+        dataset: Data of any kind, with or without splits. A data set's rows keep their order.
+        num_tasks: How many tasks share the classes.
+        image_column: Needed only if several columns hold images.
+        label_column: Needed only if several columns may be the labels.
+        eval_split: The split to evaluate on. By default `test`, else `validation`, under any of their names.
+        validation_fraction: Evaluate on this share of the training images instead.
+        num_classes: Use only this many, from the start of the order.
+        first_task_classes: The size of a larger first task.
+        class_order_seed: The order is PILOT's for a seed, and the data's own for None.
+        class_order: The order itself, by name.
+        max_train_per_class: Keep only each class's first training images.
+        max_eval_per_class: Keep only each class's first test images.
+    """
+    parts = _parts(Splits(dataset, Reading(image_column, label_column)), eval_split, validation_fraction)
+    train, test = _train_and_test(parts, validation_fraction)
     order = train.classes
     if class_order is not None:
         order = [class_name(name) for name in class_order]
@@ -105,10 +131,22 @@ def by_task_column(
     max_train_per_class: int | None = None,
     max_eval_per_class: int | None = None,
 ) -> list[Task]:
-    """One task for each value of a column, in the column's order. Tasks may share classes."""
-    parts = _parts(dataset, eval_split, validation_fraction)
-    columns = [column_values(part, task_column) for part in parts]
-    examples = [Examples.of(part, image_column, label_column, ignore=[task_column]) for part in parts]
+    """One task for each value of a column, in the column's order. Tasks may share classes.
+
+    Args:
+        dataset: A data set or a label sheet, with or without splits.
+        task_column: The column that says which task an image belongs to.
+        image_column: Needed only if several columns hold images.
+        label_column: Needed only if several columns may be the labels.
+        eval_split: The split to evaluate on. By default `test`, else `validation`, under any of their names.
+        validation_fraction: Evaluate on this share of the training images instead.
+        task_order: The column's values, in the order to learn them in.
+        max_train_per_class: Keep only each class's first training images.
+        max_eval_per_class: Keep only each class's first test images.
+    """
+    splits = Splits(dataset, Reading(image_column, label_column, task_column=task_column))
+    examples = _parts(splits, eval_split, validation_fraction)
+    columns = [part.column(task_column) for part in examples]
     require_known(task_order or [], columns[0][1], "task")
     tasks: list[Task] = []
     for name in task_order or columns[0][1]:
@@ -123,19 +161,19 @@ def by_task_column(
     return tasks
 
 
-def _parts(dataset: Data, eval_split: str | None, validation_fraction: float | None) -> list[datasets.Dataset]:
+def _parts(splits: Splits, eval_split: str | None, validation_fraction: float | None) -> list[Examples]:
     """The split to train on, then the one to evaluate on if there is one."""
-    splits = dataset if isinstance(dataset, Mapping) else {"train": dataset}
     if validation_fraction is not None:
         require(0 < validation_fraction < 1, f"validation_fraction must lie between 0 and 1, not {validation_fraction}")
         require(eval_split is None, "set eval_split or validation_fraction, not both")
-        if len(splits) == 1:
-            return list(splits.values())
-    elif eval_split is None:
-        eval_split = next((name for name in ("test", "validation", "valid") if name in splits), None)
-    names = ["train"] if eval_split is None else ["train", eval_split]
-    require_known(names, splits, "split")
-    return [splits[name] for name in names]
+        return [splits.first(list(splits) if len(splits) == 1 else ["train"])]
+    if eval_split is not None:
+        require_known(matching_splits([eval_split], splits) or [eval_split], splits, "split")
+    train = splits.first(["train"])
+    if eval_split is not None:
+        return [train, splits.first([eval_split])]
+    test = first_labelled(matching_splits(["test", "validation"], splits), splits.examples)
+    return [train] if test is None else [train, test]
 
 
 def _train_and_test(parts: list[Examples], validation_fraction: float | None) -> tuple[Examples, Examples | None]:

@@ -85,7 +85,7 @@ def test_a_test_folder_that_lacks_classes_shifts_no_label(tmp_path):
 
 def test_every_unreadable_file_is_named_whether_refused_or_skipped(root, caplog):
     clean, whole = read(root), (root / "train/0.png").read_bytes()
-    bad = {"cut.png": whole[:200], "empty.jpg": b"", "phone.HEIC": b"\0\0\0\x18ftypheic", "notes.txt": b"hello"}
+    bad = {"cut.png": whole[:200], "empty.jpg": b"", "phone.HEIC": b"\0\0\0\x18ftypheic", "scan.dcm": b"hello"}
     for name, content in bad.items():
         (root / "train" / name).write_bytes(content)
     with pytest.raises(NHLoraError, match="--skip_unreadable") as error:

@@ -1,0 +1,161 @@
+"""Images and labels as Python programs hold them: arrays, lists, dicts and streams."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from os import PathLike
+from typing import Any
+
+import datasets
+from PIL import Image
+
+from nhlora_hf.data.columns import (
+    IMAGE_TITLES,
+    LABEL_TITLES,
+    as_source,
+    names_an_image,
+    only_column,
+    titled,
+    value_names,
+)
+from nhlora_hf.data.examples import UNLABELED, Examples, Listed
+from nhlora_hf.data.splits import SPLITS, NoLabelsError, Reading
+from nhlora_hf.errors import NHLoraError, require, require_known
+
+MAX_STREAMED_ROWS = 200_000
+MAX_STREAMED_BYTES = 2**33
+FORMS = "a path, a Dataset, (images, labels), a list of (image, label) pairs, or a dict from class names to images"
+
+
+def has_splits(data: Any) -> bool:
+    """Whether a dict maps split names to data, and not columns or classes to their values.
+
+    Args:
+        data: Whatever the user gave.
+    """
+    if not isinstance(data, Mapping) or not data:
+        return False
+    if all(isinstance(part, datasets.Dataset | datasets.IterableDataset | Examples) for part in data.values()):
+        return True
+    return all(str(name).lower() in SPLITS and not _are_images(part) for name, part in data.items())
+
+
+def examples_in_memory(data: Any, reading: Reading) -> Examples:
+    """One split's images and labels, in the order given.
+
+    Args:
+        data: A data set, or any other form that docs/data.md lists.
+        reading: The user's choice of columns.
+    """
+    if isinstance(data, Examples):
+        return data
+    if isinstance(data, datasets.Dataset):
+        if reading.unlabeled:
+            return Examples.unlabeled(data, reading.image_column)
+        return Examples.of(data, reading.image_column, reading.label_column, [*filter(None, [reading.task_column])])
+    columns = _columns(data, reading)
+    require(any(map(len, columns.values())), "the data holds no images")
+    fitting = [name for name, values in columns.items() if _are_images(values)]
+    image_column = reading.image_column or only_column(
+        titled(fitting or columns, IMAGE_TITLES) or fitting, columns, "image_column"
+    )
+    require_known([image_column], columns, "column")
+    others = {name: values for name, values in columns.items() if name != image_column and name not in fitting}
+    images = Listed([as_source(image) for image in columns[image_column]], others)
+    labels, order = ([UNLABELED] * len(images), [UNLABELED]) if reading.unlabeled else _labels(others, reading)
+    require(len(labels) == len(images), f"there are {len(images):,} images, but {len(labels):,} labels")
+    return Examples(images, list(range(len(images))), labels, order)
+
+
+def _labels(columns: dict[str, Sequence[Any]], reading: Reading) -> tuple[list[str], list[str]]:
+    fitting = [name for name in columns if name != reading.task_column]
+    if not fitting:
+        raise NoLabelsError(f"the images have no labels; give {FORMS}")
+    column = reading.label_column or only_column(titled(fitting, LABEL_TITLES) or fitting, columns, "label_column")
+    require_known([column], columns, "column")
+    if all(value is None for value in columns[column]):
+        raise NoLabelsError(f"column {column!r} has no values; use a labelled split")
+    return value_names(columns[column], f"column {column!r}")
+
+
+def _columns(data: Any, reading: Reading) -> dict[str, Sequence[Any]]:
+    if hasattr(data, "columns") and hasattr(data, "items"):  # a pandas DataFrame
+        return {str(name): list(values) for name, values in data.items()}
+    if isinstance(data, Mapping):
+        return _dict_columns(data, reading)
+    require(_is_collection(data), f"cannot read data from a {type(data).__name__}; give {FORMS}")
+    if _is_images_and_labels(data):
+        return {"image": list(data[0]), "label": list(data[1])}
+    rows = _rows(data)
+    if rows and all(isinstance(row, Mapping) for row in rows):
+        columns: dict[str, Sequence[Any]] = {str(name): [row.get(name) for row in rows] for name in rows[0]}
+        return _with_class_names(columns, getattr(data, "features", None) or {})
+    if not any(isinstance(row, tuple | list) for row in rows):
+        return {"image": rows}
+    require(all(isinstance(row, tuple | list) and len(row) == 2 for row in rows), f"expected {FORMS}")
+    return {"image": [row[0] for row in rows], "label": [row[1] for row in rows]}
+
+
+def _dict_columns(data: Mapping[Any, Any], reading: Reading) -> dict[str, Sequence[Any]]:
+    if not any(map(_is_collection, data.values())):
+        return {"image": list(data), "label": list(data.values())}
+    require(all(map(_is_collection, data.values())), f"the dict mixes lists with single values; give {FORMS}")
+    lists = {name: _rows(values) for name, values in data.items()}
+    named = reading.image_column or titled(map(str, lists), IMAGE_TITLES[:1])
+    by_class = all(_are_images(values) for values in lists.values() if values)
+    if by_class and not reading.image_column and not (named and len(lists) == 1):
+        labels = [name for name, images in lists.items() for _ in images]
+        return {"image": [image for images in lists.values() for image in images], "label": labels}
+    return {str(name): values for name, values in lists.items()}
+
+
+def _with_class_names(columns: dict[str, Sequence[Any]], features: Any) -> dict[str, Sequence[Any]]:
+    """A stream gives class labels as numbers, and -1 for none."""
+    for name in columns:
+        if isinstance(features, Mapping) and isinstance(features.get(name), datasets.ClassLabel):
+            names = dict(enumerate(features[name].names))
+            columns[name] = [None if value is None else names.get(int(value)) for value in columns[name]]
+    return columns
+
+
+def _rows(data: Any) -> list[Any]:
+    if hasattr(data, "__len__"):  # a torch data set has no __iter__
+        return list(data) if isinstance(data, Iterable) else [data[row] for row in range(len(data))]
+    rows, size = [], 0
+    for row in data:
+        rows.append(row)
+        cells = row.values() if isinstance(row, Mapping) else row if isinstance(row, tuple | list) else [row]
+        size += sum(map(_size, cells))
+        if len(rows) > MAX_STREAMED_ROWS or size > MAX_STREAMED_BYTES:
+            raise NHLoraError(
+                f"a stream is held in memory, and this one is over the limit of {MAX_STREAMED_ROWS:,} images or "
+                f"{MAX_STREAMED_BYTES >> 30} GB; shorten it with `take`, or give a Dataset"
+            )
+    return rows
+
+
+def _size(cell: Any) -> int:
+    if isinstance(cell, Image.Image):
+        return cell.width * cell.height * len(cell.getbands())
+    source = as_source(cell) if isinstance(cell, dict) else cell
+    return len(source) if isinstance(source, bytes) else getattr(source, "nbytes", 0)
+
+
+def _is_collection(value: Any) -> bool:
+    sized = hasattr(value, "__len__") and hasattr(value, "__getitem__")
+    return (sized or isinstance(value, Iterable)) and not isinstance(value, str | bytes) and getattr(value, "ndim", 1)
+
+
+def _is_image(value: Any) -> bool:
+    is_file = isinstance(value, bytes | PathLike) or (isinstance(value, dict) and "bytes" in value)
+    return is_file or isinstance(value, Image.Image) or names_an_image(value) or getattr(value, "ndim", 0) in (2, 3)
+
+
+def _are_images(values: Any) -> bool:
+    return _is_collection(values) and hasattr(values, "__len__") and _is_image(next(iter(values), None))
+
+
+def _is_images_and_labels(data: Any) -> bool:
+    """Two pairs are also two lists; but then each starts with an image."""
+    two_lists = isinstance(data, tuple | list) and len(data) == 2 and all(map(_is_collection, data))
+    if not two_lists or isinstance(data[1], Mapping):
+        return False
+    return not _are_images(data[1]) and not (_is_image(data[0]) and _is_image(data[1]) and data[0].ndim == data[1].ndim)

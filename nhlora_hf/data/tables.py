@@ -1,0 +1,206 @@
+"""Images inside tables: Parquet files from any tool, and folders written by `save_to_disk`."""
+
+import io
+import logging
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from urllib.parse import unquote
+
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from nhlora_hf.data.splits import split_in
+from nhlora_hf.data.tree import File, Folder
+from nhlora_hf.errors import NHLoraError, first_line, require, shortlist
+
+TableReaders = dict[str | None, Callable[[], datasets.Dataset]]
+logger = logging.getLogger(__name__)
+
+
+def open_parquet(file: File) -> pq.ParquetFile:
+    """A Parquet file, of which only the footer has been read.
+
+    Args:
+        file: On disk or in a zip.
+    """
+    try:
+        return pq.ParquetFile(io.BytesIO(file.read()) if file.archive else file.path)
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        raise NHLoraError(f"cannot read the Parquet file {file.path} ({first_line(error)})") from error
+
+
+def holds_images(file: File) -> bool:
+    """Whether a file is a Parquet table with a column of images. One that only names files is a label sheet.
+
+    Args:
+        file: Any file.
+    """
+    return file.suffix == ".parquet" and any(_may_be_images(field.type) for field in open_parquet(file).schema_arrow)
+
+
+def _may_be_images(kind: pa.DataType) -> bool:
+    kind = getattr(kind, "storage_type", kind)
+    if pa.types.is_struct(kind):
+        return kind.get_field_index("bytes") >= 0
+    return str(kind).count("list<") in (2, 3) or pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
+
+
+def image_tables(root: Folder) -> list[File]:
+    """The Parquet files of images under a folder. A damaged one is an error, unless it is a stray among image files.
+
+    Args:
+        root: The data's folder.
+    """
+    tables, damaged = [], []
+    for file in root.all_files:
+        try:
+            tables += [file] * holds_images(file)
+        except NHLoraError as error:
+            damaged.append(error)
+    if damaged and (tables or not root.images):
+        raise damaged[0]
+    return tables
+
+
+def parquet_splits(root: Folder, tables: list[File]) -> TableReaders:
+    """A reader for each split that the files' paths mention.
+
+    Args:
+        root: The data's folder.
+        tables: The Parquet files of images under it.
+    """
+    _require_one_reading(root, tables)
+    splits = [split_in(str(file.path.relative_to(root.path))) for file in tables]
+    files: dict[str | None, list[File]] = defaultdict(list)
+    for file, split in zip(tables, splits, strict=True):
+        files[split or ("train" if any(splits) else None)].append(file)
+    return {split: partial(read_parquet, own, root.path) for split, own in files.items()}
+
+
+def _require_one_reading(root: Folder, tables: list[File]) -> None:
+    if not root.images or any(_points_at_files(file) for file in tables):
+        return
+    rows = sum(open_parquet(file).metadata.num_rows for file in tables)
+    names = shortlist([str(file.path) for file in tables], 3)
+    require(
+        len(root.images) < rows and sum(len(folder.images) > 1 for folder in root.folders) < 2,
+        f"{root.path} can be read in two ways: as {len(root.images):,} image files, or as the {rows:,} rows of "
+        f"{names}. For the rows, give the Parquet file or a folder of nothing else; for the image files, move it away",
+    )
+    logger.warning("read %s, and passed over %s", names, shortlist([str(file.path) for file in root.images], 3))
+
+
+def _points_at_files(file: File) -> bool:
+    try:
+        first = next(open_parquet(file).iter_batches(1), None)
+    except (pa.ArrowException, OSError):
+        return False  # reading it whole will say why
+    cells = first.to_pylist()[0].values() if first else []
+    return any(isinstance(cell, dict) and cell.get("path") and not cell.get("bytes") for cell in cells)
+
+
+def read_parquet(files: list[File], root: Path) -> datasets.Dataset:
+    """The files' rows, in memory: `load_dataset` would leave a copy of every image in its cache.
+
+    Args:
+        files: The Parquet files of one split.
+        root: The data's folder. Paths in the table may start there, and folders below it may be partitions.
+    """
+    try:
+        parts = [datasets.Dataset(_plain_table(file, root)) for file in files]
+        tables = [part.data.table for part in parts]
+        if all(part.features == parts[0].features for part in parts):
+            return datasets.Dataset(pa.concat_tables(tables))
+        return _joined_by_name(parts)
+    except (pa.ArrowException, OSError, ValueError, TypeError, KeyError) as error:
+        names = shortlist([str(file.path) for file in files], 3)
+        raise NHLoraError(f"cannot read the Parquet files {names} ({first_line(error)})") from error
+
+
+def _plain_table(file: File, root: Path) -> pa.Table:
+    """Without pandas' index and categories, with Spark's `label=cat/` as a column, and with paths that open."""
+    table = open_parquet(file).read()
+    table = table.drop_columns([name for name in table.column_names if name.startswith("__index_level_")])
+    for position, field in enumerate(table.schema):
+        column = table[position]
+        if pa.types.is_dictionary(field.type):
+            table = table.set_column(position, field.name, column.cast(field.type.value_type))
+        elif _lacks_bytes(column):
+            cells = [cell and _located(cell, [file.path.parent, root]) for cell in column.to_pylist()]
+            table = table.set_column(position, field.name, pa.array(cells, datasets.Image.pa_type))
+    for name, equals, value in (part.partition("=") for part in file.path.relative_to(root).parent.parts):
+        if equals and name not in table.column_names:
+            table = table.append_column(name, pa.array([unquote(value)] * len(table), pa.string()))
+    return table
+
+
+def _lacks_bytes(column: pa.ChunkedArray) -> bool:
+    images = pa.types.is_struct(column.type) and {part.name for part in column.type} == {"bytes", "path"}
+    return images and column.flatten()[column.type.get_field_index("bytes")].null_count > 0
+
+
+def _located(cell: dict, folders: list[Path]) -> dict:
+    places = [] if cell["bytes"] or not cell["path"] else [folder / cell["path"] for folder in folders]
+    return cell | {"path": next((str(place) for place in places if place.is_file()), cell["path"])}
+
+
+def _joined_by_name(parts: list[datasets.Dataset]) -> datasets.Dataset:
+    """Each file may number its classes in its own way, so the numbers give way to the names."""
+    tables = [part.data.table.replace_schema_metadata() for part in parts]
+    for column in dict.fromkeys(name for part in parts for name in part.features):
+        features = [part.features.get(column) for part in parts]
+        lists = [feature.names if isinstance(feature, datasets.ClassLabel) else None for feature in features]
+        distinct = {tuple(names) for names in lists if names}
+        for position, (table, names) in enumerate(zip(tables, lists, strict=True)):
+            if distinct and column in table.column_names and pa.types.is_integer(table[column].type):
+                require(names or len(distinct) == 1, f"one has numbers in {column!r} and no names for them")
+                known = dict(enumerate(names or next(iter(distinct))))
+                values = pa.array([known.get(number) for number in table[column].to_pylist()], pa.string())
+                tables[position] = table.set_column(table.column_names.index(column), column, values)
+    joined = pa.concat_tables(tables, promote_options="permissive")
+    return datasets.Dataset(joined)
+
+
+def saved_folders(root: Folder) -> list[Folder]:
+    """The folders at or under `root` that `save_to_disk` wrote.
+
+    Args:
+        root: The data's folder.
+    """
+    names = {file.path.name for file in root.files}
+    if "dataset_dict.json" in names or {"state.json", "dataset_info.json"} <= names:
+        return [root]
+    return [saved for folder in root.folders for saved in saved_folders(folder)]
+
+
+def saved_splits(folders: list[Folder]) -> TableReaders:
+    """A reader for each split of one saved data set, or of several that are named as splits.
+
+    Args:
+        folders: What `saved_folders` found.
+    """
+    if len(folders) == 1:
+        return {split: partial(lambda part: part, part) for split, part in read_saved(folders[0]).items()}
+    splits = {split_in(folder.name): folder for folder in folders}
+    require(
+        len(splits) == len(folders) and None not in splits,
+        f"there are several data sets from save_to_disk; give one of {shortlist([str(f.path) for f in folders], 3)}",
+    )
+    return {split: saved_splits([folder]).popitem()[1] for split, folder in splits.items()}
+
+
+def read_saved(folder: Folder) -> dict[str | None, datasets.Dataset]:
+    """The splits that `save_to_disk` wrote, mapped from their files. The key is None if there are no splits.
+
+    Args:
+        folder: One of `saved_folders`.
+    """
+    require(not folder.archive, f"{folder.path} was written by save_to_disk; unpack the zip and give the folder")
+    try:
+        data = datasets.load_from_disk(str(folder.path.resolve()))
+    except (pa.ArrowException, OSError, ValueError, TypeError, KeyError) as error:
+        raise NHLoraError(f"cannot read {folder.path}, which save_to_disk wrote ({first_line(error)})") from error
+    return dict(data) if isinstance(data, datasets.DatasetDict) else {None: data}
