@@ -15,8 +15,9 @@ MAX_PER_CLASS = 10
 
 
 class HeldBackCheck(ContinualCallback):
-    def __init__(self, held: Examples) -> None:
-        self.held = held
+    def __init__(self, held: Examples, round_fingerprint: str) -> None:
+        """The log's own fingerprint leaves `held` out, so that of the whole round is recorded with the scores."""
+        self.held, self.round_fingerprint = held, round_fingerprint
 
     def on_task_end(self, args: Any, state: Any, control: Any, *, model: Any, task: Any, **kwargs: Any) -> None:
         adapter, batch_size = Adapter(model), args.per_device_eval_batch_size
@@ -25,4 +26,5 @@ class HeldBackCheck(ContinualCallback):
             sample = encode_sample(adapter, feed, feed.balanced_sample(len(feed)))
             labels = [feed.classes[label] for label in sample.labels.tolist()]
             predicted = [adapter.config.classes[row] for row in adapter.head(sample.features).argmax(dim=1).tolist()]
-            absorb(adapter, feed, {"held_back": class_report(labels, predicted)})
+            report = class_report(labels, predicted) | {"round_fingerprint": self.round_fingerprint}
+            absorb(adapter, feed, {"held_back": report})

@@ -4,7 +4,6 @@ import dataclasses
 import json
 import logging
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +60,7 @@ def warn_of_doubts(model: PeftModel, task: Task, seed: int) -> None:
         warn_of_near_names(task.classes, known)
         warn_of_shared_images([task.train])
     log = adapter.state.log if known and not task.replace else []
-    if earlier := next((entry for entry in log if _has_data(entry, task, adapter, seed)), None):
+    if earlier := next((entry for entry in log if _has_data(entry, task, seed)), None):
         logger.warning("task %d already learnt these images, so they would count twice", earlier["task"])
 
 
@@ -89,7 +88,7 @@ def learn(
         model,
         args,
         processing_class=processor,
-        callbacks=[HeldBackCheck(held)] if held else [],
+        callbacks=[HeldBackCheck(held, task.train.fingerprint)] if held else [],
         run_config={"data_fingerprint": task.train.fingerprint, "replace": task.replace, "hold_back": hold_back},
     )
     before = adapter.snapshot()
@@ -135,8 +134,10 @@ def require_same_round(
     """
     adapter, theirs, saved = Adapter(model), finished.config, saved_processor(output_dir)
     ours, state = adapter.config, theirs.state_source.get()
+    last = state.log[-1] if state and state.log else {}
     agreements = {
-        "from other data": state and state.log and _has_data(state.log[-1], task, adapter, seed),
+        "from other data": last and _has_data(last, task, seed),
+        "without replace" if task.replace else "with replace": last.get("replace", task.replace) == task.replace,
         "from another adapter": ours.fingerprint in (theirs.parent_fingerprint, theirs.fingerprint),
         "on another base model": ours.base_fingerprint == theirs.base_fingerprint,
         "with other options": ours.options() == theirs.options(),
@@ -185,17 +186,18 @@ def _split(examples: Examples, fraction: float, seed: int, min_train_images: int
     return next((kept, held) for kept, held in splits if len(kept) >= needed)
 
 
-def _has_data(entry: dict[str, Any], task: Task, adapter: Adapter, seed: int) -> bool:
-    """Whether a log entry is of these images. It has the fingerprint of those that were not held back."""
-
-    def parts() -> Iterator[Examples]:
-        yield task.train
-        for own_seed in {seed, ContinualArguments.seed}:
-            for needed in (adapter.config.min_train_images, 0):
-                yield _split(task.train, FRACTION, own_seed, needed)[0]
-
-    alike = entry["images"] == len(task.train) and entry["classes"] == task.classes
-    return alike and any(part.fingerprint == entry["data_fingerprint"] for part in parts())
+def _has_data(entry: dict[str, Any], task: Task, seed: int) -> bool:
+    """Whether a log entry is of these images."""
+    if (entry["images"], sorted(entry["classes"])) != (len(task.train), sorted(task.classes)):
+        return False
+    if whole := (entry.get("held_back") or {}).get("round_fingerprint"):
+        return whole == task.train.fingerprint
+    # A stream keeps a data set's rows in order. So did version 0.1.0, which logged only those not held back.
+    parts = [task.train, task.train.in_row_order()]
+    if entry.get("held_back"):
+        seeds = {seed, ContinualArguments.seed}
+        parts = [_split(part, FRACTION, own_seed, 0)[0] for part in parts for own_seed in seeds]
+    return any(part.fingerprint == entry["data_fingerprint"] for part in parts)
 
 
 def _deliver(trained: Path, output_dir: Path) -> None:

@@ -128,6 +128,7 @@ class Boundary:
             "data_fingerprint": self.task.train.fingerprint,
             "head_only": self.head_only,
             "unlabeled": self.task.unlabeled,
+            "replace": self.task.replace,
             "decisions": self.adaptation.decisions() if self.adaptation else [],
             "consolidation": self.adaptation.events if self.adaptation else [],
             "slots": slots,

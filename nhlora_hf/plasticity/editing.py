@@ -41,6 +41,7 @@ def edit_classes(adapter: Adapter, rename: dict[str, str], merge: dict[str, str]
         memory.log[-1]
         | {"task": config.task_index, "name": None, "classes": [], "new_classes": 0, "images": 0}
         | {"data_fingerprint": None, "head_only": "classes edited", "decisions": [], "consolidation": []}
+        | {"replace": False}
         | {"unlabeled": False, "held_back": None, "edit": {"rename": rename, "merge": merge, "retire": retire}}
     )
     memory.commit(adapter)

@@ -6,8 +6,10 @@ import datasets
 import numpy as np
 import pytest
 from PIL import Image
+from transformers import pipeline
 
 from nhlora_hf import Classifier, NHLoraError
+from nhlora_hf.data.examples import Examples
 from tests.support import tiny
 from tests.support.processes import stored_tensors
 
@@ -27,7 +29,6 @@ def scans(root, bits, classes=CLASSES, count=4):
 
 
 def table(bits):
-    """In one order at any depth, which a folder would not give."""
     images = [Image.fromarray(levels(image, bits)) for name in CLASSES for image in tiny.images(name, 4)]
     return datasets.Dataset.from_dict({"image": images, "label": sorted(CLASSES * 4)})
 
@@ -40,6 +41,13 @@ def scores(classifier, images):
     return np.array([[score for _, score in sorted(p.top)] for p in classifier.predict(images, top_k=3)])
 
 
+@pytest.fixture
+def row_order(monkeypatch):
+    """A round is sorted by its pixels, which would put each depth in another order."""
+    monkeypatch.setattr(Examples, "canonical", Examples.readable)
+
+
+@pytest.mark.usefixtures("row_order")
 @pytest.mark.parametrize("bits", [10, 12])
 def test_the_depth_is_found_said_and_stored_and_gives_the_scores_of_8_bits(base, tmp_path, caplog, bits):
     plain = Classifier.create(base)
@@ -84,3 +92,24 @@ def test_train_finds_the_depth_and_a_run_that_began_without_one_resumes(cli, con
     del results["config"]["preprocessing"]["bit_depth"]
     (folder / "results.json").write_text(json.dumps(results))
     assert cli(*words).status == 0 and not tiny.differing(stored_tensors(folder), before)
+
+
+@pytest.mark.usefixtures("row_order")
+def test_levels_up_to_255_in_32_bit_images_are_learnt_as_8_bit_ones(base, tmp_path, caplog):
+    eight = table(8)
+    wide = [Image.fromarray(np.asarray(image).astype(np.int32)) for image in eight["image"]]
+    Classifier.create(base).learn(eight, tmp_path / "8")
+    Classifier.create(base).learn({"image": wide, "label": list(eight["label"])}, tmp_path / "32")
+    assert not tiny.differing(stored_tensors(tmp_path / "8"), stored_tensors(tmp_path / "32"))
+    assert "bit" not in " ".join(caplog.messages) and depth(tmp_path / "32") is None
+
+
+def test_pipeline_agrees_on_8_bit_files_and_clips_16_bit_ones_as_the_guide_says(run, tmp_path):
+    image, classifier = tiny.images("red 0", 1, "probe")[0], Classifier.load(run)
+    for bits in (8, 16):
+        Image.fromarray(levels(image, bits)).save(tmp_path / f"{bits}.png")
+    files = [str(tmp_path / "8.png"), str(tmp_path / "16.png")]
+    eight, sixteen, white = (p.score for p in classifier.predict([*files, Image.new("L", image.size, 255)]))
+    piped = [answers[0]["score"] for answers in pipeline("image-classification", str(run / "task-003"))(files)]
+    assert sixteen == pytest.approx(eight, abs=1e-5) != white
+    assert piped == pytest.approx([eight, white], abs=1e-5)

@@ -4,11 +4,13 @@ import json
 import logging
 import shutil
 
+import datasets
 import pytest
 
 from nhlora_hf import Classifier
 from nhlora_hf.classifier.findings import announce, warn_of_near_names
 from tests.support import tiny
+from tests.support.processes import ROOT
 
 
 def test_a_dry_run_lists_the_split_and_the_classes_and_writes_nothing(cli, run, config, tmp_path):
@@ -38,8 +40,15 @@ def test_evaluate_names_the_split_that_it_scored(cli, run, tmp_path):
     for split, count in [("train", 3), ("valid", 2)]:
         tiny.write_folder(tmp_path / split, ["red 0", "red 1"], count)
     report = json.loads(cli("evaluate", run, tmp_path, "--json").out)
-    assert (report["split"], report["images"]) == ("validation", 4)
+    assert report["split"].startswith("valid") and report["images"] == 4
     assert "split: train\n" in cli("evaluate", run, tmp_path, "--split", "train").out
+
+
+@pytest.mark.parametrize("name", ["valid", "val", "dev", "testing"])
+def test_a_data_set_is_not_scored_on_train_when_it_has_another_split(run, name):
+    data = datasets.DatasetDict({"train": tiny.dataset(["red 0"], 3), name: tiny.dataset(["red 0"], 2, "test")})
+    report = Classifier.load(run).evaluate(data)
+    assert (report["split"], report["images"]) == (name, 2)
 
 
 def test_a_lone_class_gets_a_warning_and_no_accuracy(cli, base, tmp_path):
@@ -76,11 +85,19 @@ def test_learn_warns_of_a_misspelt_class_and_of_one_image_in_two(run, tmp_path, 
 @pytest.mark.parametrize("hold_back", [True, False])
 def test_a_round_that_was_already_learnt_gets_a_warning(run, tmp_path, caplog, hold_back):
     classifier, data = Classifier.load(run), tiny.dataset(["green 0", "green 1"], 5)
-    classifier.learn(data, tmp_path / "once", hold_back=hold_back)
+    classifier.learn(data, tmp_path / "once", hold_back=hold_back, seed=7)
     classifier.learn(tiny.dataset(["green 0", "green 1"], 5, "other"), tmp_path / "other", dry_run=True)
     assert not caplog.messages
     classifier.learn(data, tmp_path / "twice", dry_run=True, seed=1)
     assert "task 4 already learnt these images" in caplog.text
+
+
+def test_a_round_of_a_stream_or_of_a_released_adapter_is_recognised_too(run, tmp_path, caplog):
+    released = ROOT / "tests/released/format-1"
+    for classifier in (Classifier.load(run), Classifier.load(released / "rounds", base_model=str(released / "base"))):
+        caplog.clear()
+        classifier.learn(tiny.dataset(tiny.names("blue")), tmp_path, dry_run=True)
+        assert "task 2 already learnt these images" in caplog.text
 
 
 @pytest.mark.parametrize(("count", "held"), [(8, 0), (9, 2)])
