@@ -3,6 +3,8 @@
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 
+MAX_QUOTED = 400  # characters of one name, path or borrowed message
+
 
 class NHLoraError(ValueError):
     """A problem that the user can fix. The message names the cause and the way out."""
@@ -22,13 +24,23 @@ def require_known(names: Iterable[str], known: Collection[str], kind: str) -> No
         if name not in known:
             close = get_close_matches(str(name), known, n=1)
             hint = f"did you mean {close[0]!r}?" if close else f"choose from {shortlist(known)}"
-            raise NHLoraError(f"unknown {kind} {name!r}; {hint}")
+            raise NHLoraError(f"unknown {kind} {shorten(repr(name))}; {hint}")
 
 
 def shortlist(items: Collection[str], limit: int = 12) -> str:
-    listed = ", ".join(list(items)[:limit])
+    listed = ", ".join(map(shorten, list(items)[:limit]))
     return listed if len(items) <= limit else f"{listed} and {len(items) - limit} more"
 
 
 def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+    return shorten(str(error).strip().partition("\n")[0]) or type(error).__name__
+
+
+def shorten(text: str, limit: int = MAX_QUOTED) -> str:
+    """Leave out the middle of a long text, since a path ends in its name and a message in its advice.
+
+    Args:
+        text: Of any length.
+        limit: How many of its characters to keep.
+    """
+    return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-(limit // 2) :]}"

@@ -15,9 +15,11 @@ from nhlora_hf.classifier import findings
 from nhlora_hf.cli import grid, own_images, report, train
 from nhlora_hf.cli.key_help import KEY_HELP
 from nhlora_hf.cli.output import say
-from nhlora_hf.errors import NHLoraError, TrainingInterruptedError
+from nhlora_hf.cli.settings import leading_flags
+from nhlora_hf.errors import NHLoraError, TrainingInterruptedError, shorten
 from nhlora_hf.text import expand_home, printable
 
+MAX_LINE = 4000  # characters of an error or a warning
 ADAPTER = "a folder, user/repo or user/repo@task-003"
 DATA = "a folder or zip with one subfolder a class, a label sheet, Parquet files, or a Hub id"
 
@@ -71,9 +73,10 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     sub = command(own_images.predict, "label files or folders", adapter=True, reports=True)
-    sub.add_argument("paths", nargs="+", type=_path, help="images, or folders or zips of them")
+    sub.add_argument("paths", nargs="+", type=_path, help="images, or folders, zips, sheets or tables of them")
     sub.add_argument("--top_k", type=int, default=1, help="how many classes to give for each image")
     sub.add_argument("--reject", action="store_true", help="give no label to an image unlike every class")
+    sub.add_argument("--image_column", help="needed when more than one column of a sheet or table fits")
     skipping(sub)
 
     sub = command(own_images.evaluate, "accuracy, and figures by class", adapter=True, reports=True)
@@ -102,6 +105,18 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    """The command's own options, and the words that set config keys."""
+    command, rest = words[:1], words[1:]
+    # argparse does not know the keys, so it would take the value of one that comes first for the data.
+    groups = (own_images.LearnKeys, *train.GROUPS)
+    leading = leading_flags(rest, groups) if command in (["learn"], ["train"]) else []
+    options, flags = _parser().parse_known_args(command + rest[len(leading) :])
+    if flags and options.command not in KEY_HELP:
+        options.parser.error(f"unrecognized arguments: {shorten(' '.join(flags))}")
+    return options, leading + flags
+
+
 class _PlainLines(logging.Handler):
     """What was found goes to stdout, and warnings to stderr."""
 
@@ -118,7 +133,7 @@ class _PlainLines(logging.Handler):
 
 
 def _complain(message: object) -> None:
-    print(f"nhlora: {printable(message)}", file=sys.stderr)
+    print(f"nhlora: {shorten(printable(message), MAX_LINE)}", file=sys.stderr)
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -130,9 +145,7 @@ def main(argv: list[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # redirected on Windows, it takes few of the world's names
             stream.reconfigure(errors="backslashreplace")
-    options, flags = _parser().parse_known_args(argv)
-    if flags and options.command not in KEY_HELP:
-        options.parser.error(f"unrecognized arguments: {' '.join(flags)}")
+    options, flags = _parse(sys.argv[1:] if argv is None else argv)
     # Their reports on loading would bury ours.
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

@@ -68,7 +68,7 @@ def _load(adapter: str, base_model: str | None) -> Classifier:
 
 
 def predict(options: argparse.Namespace) -> int:
-    images, places = list_images(options.paths), shortlist(list(map(str, options.paths)))
+    images, places = list_images(options.paths, options.image_column), shortlist(list(map(str, options.paths)))
     require(images, f"no images in {places}")
     classifier = _load(options.adapter, options.base_model)
     readable = pixel_digests(lambda i: open_image(images[i][1], images[i][0]), len(images), options.skip_unreadable)

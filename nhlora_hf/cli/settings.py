@@ -171,6 +171,23 @@ def read_yaml(path: Path) -> Any:
         raise NHLoraError(f"{path} {error}") from error
 
 
+def leading_flags(words: list[str], groups: Iterable[type]) -> list[str]:
+    """The config keys, each with one value, that stand before a command's data or files.
+
+    Args:
+        words: Those after the command.
+        groups: The command's keys, besides `ContinualArguments`. A switch among them needs no value.
+    """
+    types = {key: kind for group in (*groups, ContinualArguments) for key, kind in _types(group).items()}
+    end = 0
+    while end < len(words) - 1 and words[end].startswith("--") and words[end] not in ("--", "--help"):
+        flag, following = words[end], words[end + 1]
+        is_switch = types.get(flag[2:].replace("-", "_")) in (bool, bool | None)
+        is_value = not following.startswith("--") and (not is_switch or isinstance(_readings(following)[0], bool))
+        end += 1 + (is_value and "=" not in flag)
+    return words[:end]
+
+
 def _pairs(flags: list[str]) -> list[tuple[str, Any]]:
     """`--key value`, `--key=value`, `--key a b` for a list, and a bare `--key` for true."""
     groups: list[tuple[str, list[str]]] = []

@@ -5,6 +5,7 @@ import io
 import re
 import shutil
 
+import datasets
 import pytest
 import torch
 
@@ -32,6 +33,38 @@ def test_an_unknown_flag_shows_the_commands_own_usage(capsys):
         nhlora("predict", "adapter", "photo.jpg", "--topk", 3)
     err = capsys.readouterr().err
     assert err.startswith("usage: nhlora predict") and "--top_k" in err
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "learn --adapter RUN --output_dir OUT --dry_run PHOTOS",
+        "learn --dry-run true --hold_back false --adapter=RUN PHOTOS --output_dir OUT",
+        "learn --dry_run --use_cpu --adapter nowhere PHOTOS --adapter RUN --output_dir OUT",
+        "train --dataset PHOTOS --method_args.r 3 --dry_run CONFIG --num_tasks 1 --class_order null",
+    ],
+)
+def test_options_may_come_before_the_data(cli, run, config, tmp_path, line):
+    places = {"RUN": run, "OUT": tmp_path / "v1", "PHOTOS": tmp_path / "data", "CONFIG": config}
+    outcome = cli(*(re.sub("[A-Z]+", lambda match: str(places[match[0]]), word) for word in line.split()))
+    assert outcome.status == 0 and "144 images" in outcome.out and "dry run" in outcome.out, outcome.err
+
+
+def test_an_error_is_one_short_line_that_keeps_its_advice(cli, run, tmp_path):
+    long = "x" * 100_000
+    for words, advice in [
+        (["edit", run, "--retire", long, "--output_dir", tmp_path], "choose from red 0"),
+        (["learn", tmp_path, long, "--output_dir", tmp_path], "options are written --key value"),
+    ]:
+        status, _, err = cli(*words)
+        assert status == 1 and err.count("\n") == 1 and len(err) < 4100 and advice in err
+
+
+def test_predict_is_told_which_column_holds_the_images(cli, run, tmp_path):
+    columns = {"front": tiny.images("red 0", 1, "probe"), "back": tiny.images("blue 1", 1, "probe")}
+    datasets.Dataset.from_dict(columns).to_parquet(tmp_path / "pairs.parquet")
+    assert "image_column" in cli("predict", run, tmp_path / "pairs.parquet").err
+    assert ": blue 1 (" in cli("predict", run, tmp_path / "pairs.parquet", "--image_column", "back").out
 
 
 def test_redirected_output_takes_any_name(run, tmp_path):

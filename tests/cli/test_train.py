@@ -50,7 +50,7 @@ def test_the_demo_shows_progress_accuracy_and_decisions(cli, base):
         ("--num_task 3", "unknown config key 'num_task'; did you mean 'num_tasks'"),
         ("--method_args.rank 3", "unknown method_args key 'rank'"),
         ("--method nhlroa", "did you mean 'nhlora'"),
-        ("--label_column kind", "unknown column 'kind'; choose from image, label"),
+        ("--label_column kind", "unknown column 'kind'; no label sheet"),
         ("--num_tasks 13", "cannot split 12 classes into 13 tasks"),
         ("--num_tasks many", "num_tasks must be int"),
         ("--dataset ./nowhere", "no data at ./nowhere"),

@@ -1,3 +1,4 @@
+import io
 import struct
 import zlib
 from pathlib import Path
@@ -102,6 +103,24 @@ def test_a_heic_photo_is_upright_and_a_cut_one_is_named():
     np.testing.assert_allclose(np.asarray(open_image(photo))[16::32, 24::48], squares, atol=3)
     with pytest.raises(NHLoraError, match="cannot read the photo"):
         open_image(photo.read_bytes()[:-60], "the photo")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP", "GIF", "BMP", "HEIC"])
+def test_a_file_with_damaged_bytes_is_read_or_named(kind):
+    file, chance, refused = io.BytesIO(), np.random.default_rng(0), 0
+    if kind == "HEIC":
+        file.write(Path(__file__).with_name("turned.heic").read_bytes())
+    else:
+        Image.fromarray(COLOUR).save(file, kind, **turned()[1] if kind != "TIFF" else {})
+    for _ in range(60):
+        content = np.frombuffer(file.getvalue(), np.uint8).copy()
+        content[chance.integers(min(len(content), 300), size=3)] = chance.integers(256, size=3)
+        try:
+            assert to_rgb(open_image(content.tobytes(), "the photo"), None).mode == "RGB"
+        except NHLoraError as error:
+            refused += str(error).startswith("cannot read the photo")
+    assert refused
 
 
 ARRAYS = {
