@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nhlora_hf.devices import off_mps, solve_positive_definite
 from nhlora_hf.fields import check_range
 from nhlora_hf.methods.heads import Evidence, Head, extend, memory
 from nhlora_hf.methods.method import Inputs, Method
@@ -17,7 +18,13 @@ FITTED_SHARE = 0.8
 
 
 def best_ridge(features: Tensor, targets: Tensor) -> float:
-    """Fit on the first 80% of the rows. Returns the ridge with the least squared error on the rest."""
+    """Fit on the first 80% of the rows. Returns the ridge with the least squared error on the rest.
+
+    Args:
+        features: [images, random features], in random order.
+        targets: [images, classes], one-hot.
+    """
+    features, targets = off_mps(features), off_mps(targets)
     fitted = max(int(FITTED_SHARE * len(features)), 1)
     seen, held, wanted = features[:fitted].double(), features[fitted:].double(), targets[:fitted].double()
     # One decomposition, of the smaller of the two products, serves every ridge.
@@ -52,7 +59,7 @@ class RidgeHead(Head):
         floor = torch.finfo(gram.dtype).eps * float(gram.trace())
         ridged = gram.clone()
         ridged.diagonal().add_(max(best_ridge(features, F.one_hot(labels)), floor))
-        self.weight = torch.cholesky_solve(self.memory.sums.T, torch.linalg.cholesky(ridged)).T.contiguous()
+        self.weight = solve_positive_definite(ridged, self.memory.sums.T).T.contiguous()
 
     def forward(self, token: Tensor) -> Tensor:
         return F.relu(token @ self.projection) @ self.weight.T

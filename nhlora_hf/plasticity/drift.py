@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from nhlora_hf.devices import solve_positive_definite
 from nhlora_hf.distributed import sum_over_processes
 from nhlora_hf.plasticity.moments import Moments
 
@@ -37,7 +38,7 @@ class Drift:
         sum_over_processes(self.gram, self.cross, self.movement, self.images)
         moments, width = self.moments, self.width
         self.gram.diagonal().add_(RIDGE)
-        fitted = torch.cholesky_solve(self.cross, torch.linalg.cholesky(self.gram))
+        fitted = solve_positive_definite(self.gram, self.cross)
         unexplained = self.movement.trace() - (fitted * self.cross).sum() - RIDGE * fitted.square().sum()
 
         mapping, known = self.gain[:, None] * fitted, moments.counts > 0

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nhlora_hf.devices import adaptive_average
+
 POOLED = 32
 HORIZON = 32  # older tasks drop out, so that planning does not slow down
 SIGNALS = ("novelty", "conflict", "rank", "consolidation", "gate")
@@ -34,7 +36,7 @@ class History:
 
     def task_state(self, mean: Tensor, variance: Tensor, gradient_norms: Tensor, entropy: float) -> Tensor:
         """Equation 6, each group standardised. Equation 4 compares means through the same pooling."""
-        groups = [F.adaptive_avg_pool1d(group[None], POOLED)[0] for group in (mean, variance)]
+        groups = [adaptive_average(group[None, None], POOLED)[0, 0] for group in (mean, variance)]
         groups = [(g - g.mean()) / (g.std(correction=0) + 1e-12) for g in (*groups, (gradient_norms + 1e-12).log())]
         similarity = max(F.cosine_similarity(self.states[:, :POOLED], groups[0][None]).tolist(), default=0.0)
         return torch.cat([*groups, mean.new_tensor([similarity, entropy])])

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from nhlora_hf.devices import off_mps
 from nhlora_hf.tuner.bank import LowRank
 
 
@@ -32,9 +33,15 @@ def take(update: LowRank, ranks: Tensor | slice) -> LowRank:
 
 
 def svd(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    (left, left_rest), (right, right_rest) = torch.linalg.qr(b), torch.linalg.qr(a.T)
+    """The thin SVD of B A.
+
+    Args:
+        a: [rank, inputs].
+        b: [outputs, rank].
+    """
+    (left, left_rest), (right, right_rest) = torch.linalg.qr(off_mps(b)), torch.linalg.qr(off_mps(a).T)
     u, values, vh = torch.linalg.svd(left_rest @ right_rest.T, full_matrices=False)
-    return left @ u, values, vh @ right.T
+    return (left @ u).to(a.device), values.to(a.device), (vh @ right.T).to(a.device)
 
 
 def truncate(update: LowRank, rank: int) -> LowRank:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nhlora_hf.data.feed import Feed
+from nhlora_hf.devices import off_mps
 from nhlora_hf.distributed import sum_over_processes
 from nhlora_hf.plasticity.lowrank import effective_rank
 from nhlora_hf.plasticity.memory import QUANTILES, Memory
@@ -103,6 +104,7 @@ def warm_up(adapter: Adapter, feed: Feed, rows: Tensor) -> WarmUp:
         for hook in hooks:
             hook.remove()
     sum_over_processes(sample.features, sample.pooled, entropy, *sketches)
+    sketches = [off_mps(sketch) for sketch in sketches]
     measures = torch.tensor([[s.square().sum(), effective_rank(torch.linalg.svdvals(s))] for s in sketches])
     energy, ranks = measures.reshape(len(adapter.banks), -1, 2).mean(dim=1).unbind(dim=1)
     most = len(indices) * torch.tensor(len(rows)).log()

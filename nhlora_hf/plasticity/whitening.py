@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from nhlora_hf.devices import off_mps
 from nhlora_hf.plasticity.moments import Moments
 from nhlora_hf.tuner.head import CosineHead
 
@@ -30,7 +31,7 @@ def fit_whitened(
     features, total = len(covariance), float(covariance.trace())
     head.basis, rest = _leading_directions(covariance, len(head.basis), ridge)
     covariance.diagonal().add_(ridge)
-    precision = torch.cholesky_inverse(torch.linalg.cholesky(covariance))
+    precision = torch.cholesky_inverse(torch.linalg.cholesky(off_mps(covariance))).to(covariance.device)
 
     means = head.standardise(moments.means)
     rows = means @ precision
@@ -48,10 +49,11 @@ def fit_whitened(
 
 def _leading_directions(covariance: Tensor, rank: int, ridge: float) -> tuple[Tensor, float]:
     """The basis for `CosineHead.whiten`, and the variance that it assumes in all other directions."""
+    device, covariance = covariance.device, off_mps(covariance)
     space = torch.randn(len(covariance), rank, generator=torch.Generator().manual_seed(0)).to(covariance)
     for _ in range(3):
         space = torch.linalg.qr(covariance @ space + ridge * space).Q
     variances, directions = torch.linalg.eigh(space.T @ covariance @ space)
     rest = max(float(covariance.trace() - variances.sum()), 0.0) / max(len(covariance) - rank, 1) + ridge
     kept = (rest / (variances.clamp_min(0) + ridge)).sqrt().clamp_max(1)
-    return ((space @ directions) * (1 - kept).sqrt()).T.contiguous(), rest
+    return ((space @ directions) * (1 - kept).sqrt()).T.contiguous().to(device), rest
