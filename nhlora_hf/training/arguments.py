@@ -1,6 +1,7 @@
 """`ContinualArguments`: `TrainingArguments` with NH-LoRA's defaults. Epochs and schedules apply to each task."""
 
 import copy
+import logging
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,12 +11,42 @@ from nhlora_hf.errors import require, require_known
 from nhlora_hf.evaluation.probes import PROBES
 from nhlora_hf.fields import check_range
 
+logger = logging.getLogger(__name__)
+
 # What a resumed run must share with the run that it continues.
 RESULT_SETTINGS = (
     "seed data_seed num_train_epochs max_steps learning_rate lr_scheduler_type lr_scheduler_kwargs warmup_steps "
     "optim optim_args weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm bf16 fp16 dataloader_drop_last "
     "train_sampling_strategy"
 )
+
+# Keys that cannot be followed, each with the values that ask for nothing, and the reason.
+# Without these, the user would get another model than they asked for, or find it published elsewhere.
+REFUSED: dict[str, tuple[list[Any], str]] = {
+    "label_smoothing_factor": ([0.0], "each method has its own loss"),
+    "neftune_noise_alpha": ([None], "the embeddings are frozen and cached; use augmentation"),
+    "train_sampling_strategy": (["random", "sequential"], "images have no lengths; use random or sequential"),
+    "hub_revision": ([None, "main"], "tasks go to the main branch, each with a tag"),
+}
+# Nothing that is learnt depends on these, so a warning is enough. The first of the values replaces the user's.
+IGNORED: dict[str, tuple[list[Any], str]] = {
+    "label_names": ([["labels"], None], "the labels come from the task; use label_column"),
+    "bf16_full_eval": ([False], "it would round the adapter for good; use bf16"),
+    "fp16_full_eval": ([False], "it would round the adapter for good; use fp16"),
+    "resume_from_checkpoint": ([None], "set resume to true, which finds the checkpoint itself"),
+    # Only a checkpoint that is whole may push out the one before, so Trainer must not rotate them.
+    "save_total_limit": ([None], "the last checkpoint is kept, and the folder of every task"),
+    "save_only_model": ([False], "resuming needs the optimizer's state"),
+    "save_on_each_node": ([False], "one process writes, to a file system that all must share"),
+    "enable_jit_checkpoint": ([False], "SIGTERM always saves a checkpoint"),
+    "dataloader_persistent_workers": ([False], "workers would keep a task's images after it has ended"),
+    "ddp_find_unused_parameters": ([False, None], "every trainable weight has a gradient at every step"),
+    "ddp_broadcast_buffers": ([False, None], "the buffers are the same in all processes"),
+    "hub_strategy": (["every_save"], "each finished task is pushed, and no checkpoint"),
+    "hub_always_push": ([False], "each finished task is pushed, and no checkpoint"),
+}
+# These build parameter groups of their own, or step during the backward pass.
+UNSUPPORTED_OPTIMIZERS = ("galore", "apollo", "lomo", "adalomo")
 
 
 @dataclass
@@ -45,23 +76,44 @@ class ContinualArguments(TrainingArguments):
 
     @classmethod
     def adopt(cls, given: TrainingArguments) -> Self:
-        """A copy of any `TrainingArguments`, set up as the trainer needs it."""
+        """A copy, set up as the trainer needs it. Refuses what cannot work, and warns of each key that it ignores.
+
+        Args:
+            given: Any `TrainingArguments`. They are left as they are.
+        """
         args: Any = copy.copy(given)
         if not isinstance(args, cls):
             args.__class__ = cls  # the fields of our own fall back on their defaults
-        require(args.n_gpu <= 1, "DataParallel would mix up the routing; start several GPUs with accelerate launch")
-        require(not (args.fsdp or args.deepspeed), "FSDP and DeepSpeed are not supported; use DDP")
-        require(
-            not args.load_best_model_at_end, "load_best_model_at_end is not supported: a task ends on its last step"
-        )
-        reentrant = (args.activation_checkpointing_kwargs or {}).get("use_reentrant")
-        require(not reentrant, "reentrant checkpointing drops the adapter's gradients; set use_reentrant to false")
-        args.remove_unused_columns, args.label_names = False, ["labels"]
-        args.ddp_find_unused_parameters = args.ddp_broadcast_buffers = False
-        args.logging_nan_inf_filter = args.save_only_model = args.dataloader_persistent_workers = False
+        args._refuse_unsupported()
+        args._drop_ignored()
+        if args.n_gpu > 1:  # Trainer would take DataParallel, whose replicas lose the routing and the losses' state
+            logger.warning("using one of %d GPUs; to use all, start with accelerate launch", args.n_gpu)
+            args._n_gpu = 1
+        args.remove_unused_columns = args.logging_nan_inf_filter = False
         args.dataloader_pin_memory &= args.device.type == "cuda"
-        args.save_total_limit = None  # only a checkpoint that is whole may push out the one before
         return args
+
+    def _refuse_unsupported(self) -> None:
+        for key, (neutral, reason) in REFUSED.items():
+            require(getattr(self, key) in neutral, f"{key} cannot be {getattr(self, key)}: {reason}")
+        require(not (self.fsdp or self.deepspeed), "FSDP and DeepSpeed are not supported; use DDP")
+        require(
+            not self.load_best_model_at_end, "load_best_model_at_end is not supported: a task ends on its last step"
+        )
+        reentrant = (self.activation_checkpointing_kwargs or {}).get("use_reentrant")
+        require(not reentrant, "reentrant checkpointing drops the adapter's gradients; set use_reentrant to false")
+        require(
+            not self.optim.startswith(UNSUPPORTED_OPTIMIZERS),
+            "GaLore, APOLLO and LOMO are not supported: each part of an adapter has its own rate. Choose another optim",
+        )
+
+    def _drop_ignored(self) -> None:
+        for key, (neutral, reason) in IGNORED.items():
+            value = getattr(self, key)
+            if value not in neutral and self.process_index == 0:
+                logger.warning("%s is ignored: %s", key, reason)
+            if value is None or value not in neutral:
+                setattr(self, key, neutral[0])
 
     def result_settings(self) -> dict[str, Any]:
         batch = self.per_device_train_batch_size * self.gradient_accumulation_steps * self.world_size
