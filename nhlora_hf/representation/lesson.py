@@ -19,8 +19,8 @@ from nhlora_hf.training.base_lesson import Transform
 from nhlora_hf.training.lesson import RATES, rated_groups
 from nhlora_hf.training.structure import Structure
 
-# The heads start at random, and the adapters at a good backbone.
-VIEW_RATES = {"memory.": 5.0, "lora_": 1.0, "columns.": 1.0} | RATES
+# The heads start at random, and the adapters at a good backbone. The dot keeps `nhlora_parts` from matching.
+VIEW_RATES = {"memory.": 5.0, ".lora_": 1.0, "columns.": 1.0} | RATES
 
 
 class ViewLesson(MethodLesson):
@@ -51,6 +51,7 @@ class ViewLesson(MethodLesson):
         return not self.method.log
 
     def after_step(self) -> None:
+        """After each step that moved the weights."""
         self.steps += 1
 
     def _open(self) -> list[nn.Parameter]:
@@ -71,8 +72,14 @@ class ViewLesson(MethodLesson):
         optimizer = kind(rated_groups(self.method, learning_rate, weight_decay, VIEW_RATES), **options)
         if self.method.objective is not None:
             self.method.objective.gates.guard(optimizer)
-        optimizer.register_step_post_hook(torch.no_grad()(lambda *_: self.after_step()))
+        optimizer.register_step_post_hook(self._stepped)
         return optimizer
+
+    @torch.no_grad()
+    def _stepped(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        # Under fp16, a fused optimizer runs its hooks even on a step that it skips because the gradients overflowed.
+        if not getattr(optimizer, "found_inf", False):
+            self.after_step()
 
     def step_state(self) -> dict[str, Tensor]:
         return {"steps": self.steps}

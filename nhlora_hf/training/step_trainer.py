@@ -1,6 +1,7 @@
 """The `Trainer` overrides that serve the steps within one task: optimizer, loss, logs and checkpoints."""
 
 import json
+import logging
 import shutil
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from transformers import Trainer, set_seed
 from nhlora_hf.distributed import on_main_process
 from nhlora_hf.errors import NHLoraError, require
 from nhlora_hf.training.base_lesson import BaseLesson
+
+logger = logging.getLogger(__name__)
 
 TRAINABLE_NAME = "trainable.safetensors"
 WHOLE_MARK = "whole"
@@ -39,6 +42,10 @@ class StepTrainer(Trainer):
             progress = json.loads((latest / "trainer_state.json").read_text()) if latest else None
             if progress and progress["global_step"] >= progress["max_steps"]:
                 self._load_from_checkpoint(str(latest))
+            elif latest and not self._has_same_rate_groups(latest):
+                logger.warning("%s was trained with other learning rates, so its task starts again", latest)
+                on_main_process(lambda: shutil.rmtree(checkpoints))
+                super().train()
             else:
                 super().train(resume_from_checkpoint=latest and str(latest))
         finally:
@@ -49,6 +56,14 @@ class StepTrainer(Trainer):
             self._lesson = self.train_dataset = self.optimizer = self.lr_scheduler = None
             handler = self.callback_handler
             handler.optimizer = handler.lr_scheduler = handler.train_dataloader = None
+
+    def _has_same_rate_groups(self, checkpoint: Path) -> bool:
+        """Version 0.1 gave all of `adapters: nhlora` one rate, and that optimizer's state does not load into ours."""
+        live, self.optimizer = self.create_optimizer().param_groups, None
+        stored = on_main_process(
+            lambda: len(torch.load(checkpoint / "optimizer.pt", map_location="cpu", weights_only=True)["param_groups"])
+        )
+        return stored == len(live)
 
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
         if self._lesson is None:

@@ -118,7 +118,6 @@ CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
     "arguments",
     [
         {"bf16": True},
-        {"fp16": True},
         *(pytest.param({"use_cpu": False} | more, marks=CUDA) for more in ({}, {"bf16": True}, {"fp16": True})),
     ],
 )
