@@ -20,6 +20,7 @@ from nhlora_hf.cli.settings import Settings
 from nhlora_hf.cli.train import read_stream
 from nhlora_hf.data.feed import Feed
 from nhlora_hf.errors import require
+from nhlora_hf.plasticity.editing import assign_rows
 from nhlora_hf.plasticity.moments import Moments
 from nhlora_hf.plasticity.prefix_gain import chosen_gain
 from nhlora_hf.plasticity.whitening import fit_whitened
@@ -55,7 +56,7 @@ def routed_to(adapter: Adapter, slots: dict[int, int]) -> Iterator[None]:
 
 
 def encoded(adapter: Adapter, feed: Feed) -> Encoded:
-    rows = adapter.rows(feed.classes)
+    rows = assign_rows(adapter, feed)
     return [(batch.features(adapter.encode(batch.prefix).token), rows[batch.labels]) for batch in feed.batches()]
 
 

@@ -17,7 +17,8 @@ from nhlora_hf.plasticity.drift import Drift
 from nhlora_hf.plasticity.held_out import HeldOut
 from nhlora_hf.plasticity.moments import Moments
 from nhlora_hf.training.base_lesson import BaseLesson, TrainingItems, Transform, task_seed
-from nhlora_hf.tuner.adapter import fingerprint, measuring
+from nhlora_hf.tuner.adapter import measuring
+from nhlora_hf.tuner.fingerprint import fingerprint
 
 
 class MethodLesson(BaseLesson):

@@ -21,14 +21,21 @@ HARMFUL_DRIFT = 0.25  # unexplained drift, over the within-class variance, at wh
 
 class Adaptation:
     def __init__(
-        self, adapter: Adapter, memory: Memory, feed: Feed, survey: Survey, head_rows: Tensor, unlabeled: bool
+        self,
+        adapter: Adapter,
+        memory: Memory,
+        feed: Feed,
+        survey: Survey,
+        rows: Tensor,
+        head_rows: Tensor,
+        unlabeled: bool,
     ) -> None:
         """Sense, plan and grow."""
         self.adapter, self.memory, self.feed, self.survey = adapter, memory, feed, survey
         self.known = memory.moments.counts > 0
         self.warm = warm = warm_up(adapter, feed, head_rows)
         self.routing_known = not (unlabeled or memory.served_unlabeled)
-        claimed = 0.0 if unlabeled else claimed_share(adapter, memory, warm.sample, adapter.rows(feed.classes))
+        claimed = 0.0 if unlabeled else claimed_share(adapter, memory, warm.sample, rows)
         self.evidence = [
             gather_evidence(block, spread, self.known, claimed, rank)
             for block, spread, rank in zip(memory.blocks, survey.spreads, warm.gradient_ranks, strict=True)

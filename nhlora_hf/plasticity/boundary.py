@@ -11,6 +11,7 @@ from nhlora_hf.data.streams import Task
 from nhlora_hf.plasticity.adaptation import Adaptation
 from nhlora_hf.plasticity.calibration import calibrate
 from nhlora_hf.plasticity.drift import Drift
+from nhlora_hf.plasticity.editing import assign_rows, drop_parts
 from nhlora_hf.plasticity.memory import Memory
 from nhlora_hf.plasticity.recording import Recording
 from nhlora_hf.plasticity.sensing import Survey, survey
@@ -42,14 +43,16 @@ class Boundary:
             self.teacher = Teacher(adapter, found.outputs)
         if self.head_only is None:
             contrasted = self.own_rows if self.local_loss else torch.cat([self.own_rows, self.other_rows])
-            self.adaptation = Adaptation(adapter, memory, feed, found, contrasted, task.unlabeled)
+            self.adaptation = Adaptation(adapter, memory, feed, found, self.rows, contrasted, task.unlabeled)
 
     def _take_in(self) -> None:
         adapter, memory, known = self.adapter, self.memory, set(self.adapter.config.classes)
         self.new_classes = [name for name in self.task.classes if name not in known]
+        if self.task.replace:
+            drop_parts(adapter, memory, self.task.classes)
         adapter.add_classes(self.new_classes)
         memory.add_classes(len(self.new_classes))
-        self.rows = adapter.rows(self.task.classes)
+        self.rows = assign_rows(adapter, self.feed)
         if self.task.replace:
             memory.forget(self.rows)
         self.others = (memory.moments.counts > 0).index_fill(0, self.rows, False)
@@ -138,7 +141,7 @@ class Boundary:
 def absorb(adapter: Adapter, feed: Feed, note: dict[str, Any]) -> None:
     """Add more images of the last task's classes to the head, without training. `note` joins its log entry."""
     memory = Memory.load(adapter)
-    Recording(adapter, feed, adapter.rows(feed.classes)).store(memory)
+    Recording(adapter, feed, assign_rows(adapter, feed)).store(memory)
     calibrate(adapter, memory)
     memory.log[-1] = memory.log[-1] | note | {"images": memory.log[-1]["images"] + len(feed)}
     memory.commit(adapter)

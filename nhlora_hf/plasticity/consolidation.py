@@ -23,6 +23,15 @@ class Change:
     slot: int
     into: int | None = None
 
+    @property
+    def slots(self) -> tuple[int, int | None]:
+        return self.slot, self.into
+
+
+def _renumbered(change: Change, removed: int) -> Change:
+    into = None if change.into is None else change.into - (change.into > removed)
+    return Change(change.kind, change.slot - (change.slot > removed), into)
+
 
 @dataclass
 class Consolidation:
@@ -63,6 +72,8 @@ class Consolidation:
                 self.bank.routes.load_state_dict(routes)
                 self.block.slots, self.block.routing, self.usage, self.stability = before
                 refused.add(change)
+            elif change.into is not None:
+                refused = {_renumbered(other, change.slot) for other in refused if change.slot not in other.slots}
             events.append({"block": self.bank.index, **vars(change), "shift": round(shift, 5), "kept": kept})
         return events
 

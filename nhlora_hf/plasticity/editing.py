@@ -1,12 +1,17 @@
-"""Renaming, merging and retiring classes, from the stored statistics alone."""
+"""Renaming, merging and retiring classes, from the stored statistics alone.
+
+A merged class keeps a row of the head for each of its parts. One mean would lie near the larger part, or near neither.
+"""
 
 import torch
-import torch.nn.functional as F
+from torch import Tensor
 
 from nhlora_hf.data.examples import class_name
+from nhlora_hf.data.feed import Feed
 from nhlora_hf.errors import require, require_known
-from nhlora_hf.plasticity.calibration import add_scores, calibrate
+from nhlora_hf.plasticity.calibration import calibrate
 from nhlora_hf.plasticity.memory import Memory
+from nhlora_hf.plasticity.sensing import encode_sample
 from nhlora_hf.tuner.adapter import Adapter
 
 
@@ -27,14 +32,11 @@ def edit_classes(adapter: Adapter, rename: dict[str, str], merge: dict[str, str]
         all(names) and len(set(names)) == len(names), "a new name is empty or taken; to join two classes, merge them"
     )
 
-    memory = Memory.load(adapter)
-    for source, target in merge.items():
-        _merge(adapter, memory, *adapter.rows([source, target]).split(1))
-    rows = adapter.rows(kept)
-    memory.keep_classes(rows)
-    adapter.head.weight, adapter.head.thresholds = adapter.head.weight[rows], adapter.head.thresholds[rows]
-    config.classes, config.class_ids = names, [config.class_ids[row] for row in rows.tolist()]
-    if gone:
+    memory, ids = Memory.load(adapter), dict(zip(config.classes, config.class_ids, strict=True))
+    owners = {row: merge.get(name, name) for row, name in enumerate(config.row_names) if name not in retire}
+    config.classes, config.class_ids = names, [ids[name] for name in kept]
+    _keep_rows(adapter, memory, {row: rename.get(name, name) for row, name in owners.items()})
+    if retire:
         calibrate(adapter, memory)
     adapter.advance()
     memory.log.append(
@@ -47,14 +49,34 @@ def edit_classes(adapter: Adapter, rename: dict[str, str], merge: dict[str, str]
     memory.commit(adapter)
 
 
-def _merge(adapter: Adapter, memory: Memory, source: torch.Tensor, target: torch.Tensor) -> None:
-    moments, confidence, weight = memory.moments, memory.confidence, adapter.head.weight
-    both = torch.cat([source, target])
-    weight[target] = F.normalize(moments.counts[both][None] @ weight[both], dim=1)  # a learnt head has no other source
-    memory.add_routing(target, moments.counts[source], [block.routing[source] for block in memory.blocks])
-    moments.join(target, moments.counts[source], moments.means[source])
-    confidence.gain_losses[target] += confidence.gain_losses[source]
-    row = int(source)
-    add_scores(
-        confidence, int(target), float(confidence.images[row]), confidence.quantiles[row], confidence.log_scale[row]
-    )
+def drop_parts(adapter: Adapter, memory: Memory, classes: list[str]) -> None:
+    """Leave one row to each of `classes`."""
+    names, chosen = adapter.config.row_names, set(classes)
+    last = {name: row for row, name in enumerate(names)}
+    _keep_rows(adapter, memory, {row: n for row, n in enumerate(names) if n not in chosen or last[n] == row})
+
+
+def assign_rows(adapter: Adapter, feed: Feed) -> Tensor:
+    """The head's row for each of the feed's labels. A merged class's images are relabelled by their nearest part."""
+    parts: dict[str, list[int]] = {name: [] for name in feed.classes}
+    for row, name in enumerate(adapter.config.row_names):
+        parts.get(name, []).append(row)
+    places = torch.zeros_like(feed.labels)
+    for label, rows in enumerate(parts.values()):
+        if len(rows) > 1:
+            own = (feed.labels == label).nonzero().flatten()
+            places[own] = adapter.head.cosines(encode_sample(adapter, feed, own).features)[:, rows].argmax(dim=1).cpu()
+    most = max(map(len, parts.values()))
+    used, feed.labels = (feed.labels * most + places).unique(return_inverse=True)
+    pairs = [(feed.classes[code // most], code % most) for code in used.tolist()]
+    feed.classes = [name for name, _ in pairs]
+    return torch.tensor([parts[name][place] for name, place in pairs], device=adapter.device)
+
+
+def _keep_rows(adapter: Adapter, memory: Memory, owners: dict[int, str]) -> None:
+    """`owners` maps each row that stays to its class."""
+    rows, head = torch.tensor(list(owners), dtype=torch.long, device=adapter.device), adapter.head
+    memory.keep_classes(rows)
+    head.weight, head.thresholds = head.weight[rows], head.thresholds[rows]
+    adapter.config.name_rows(list(owners.values()))
+    adapter.sync()

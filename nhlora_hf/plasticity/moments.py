@@ -8,6 +8,8 @@ from torch import Tensor
 
 from nhlora_hf.distributed import sum_over_processes, world_size
 
+MOST_DISCOUNTED = 0.5
+
 
 @dataclass
 class Moments:
@@ -44,6 +46,17 @@ class Moments:
         self.scatter += other.scatter
         self.freedom += other.freedom
         self.join(rows, other.counts, other.means)
+
+    def discount(self, shift: Tensor, images: float, width: int) -> None:
+        """Widen the covariance along a `shift` that `images` images showed, so that the head leans on it less.
+
+        The ridge follows the total variance, so one direction may take only a fixed share of it, however often.
+        """
+        gain = self.gain(width)
+        length = (shift * gain).norm().clamp_min(1e-12)
+        reader = shift * gain.square() / length
+        room = MOST_DISCOUNTED * (self.scatter.diagonal() @ gain.square()) - reader @ self.scatter @ reader
+        self.scatter.addr_(shift * (room / length.square()).clamp_min(0).minimum(self.freedom).clamp_max(images), shift)
 
     def reduce(self) -> None:
         """Become the moments of all processes' samples."""

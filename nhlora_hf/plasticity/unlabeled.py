@@ -40,5 +40,5 @@ class UnlabeledBoundary(Boundary):
         if self.adapter.config.classes:
             stored, seen = self.memory.moments, recording.moments
             shift = seen.counts @ (seen.means - stored.means[self.rows]) / seen.counts.sum()
-            stored.scatter.addr_(seen.counts.sum() * shift, shift)
+            stored.discount(shift, float(seen.counts.sum()), self.adapter.backbone.width)
             calibrate(self.adapter, self.memory)

@@ -128,7 +128,7 @@ class AdapterLearner(Learner):
         save_adapter(self._peft_model, processor, folder, results)
 
     def load(self, folder: Path) -> None:
-        self.adapter.restore(read_snapshot(folder))
+        self.adapter.load(read_snapshot(folder))
 
 
 @singledispatch

@@ -48,6 +48,7 @@ class Lesson(BaseLesson):
         require(not hasattr(model, "objective"), "a task is still open on this model; call end_task first")
         super().__init__()
         self._model, self._adapter = model, Adapter(model)
+        self._adapter.model.forward.verify(self._adapter.name)
         self._before = self._adapter.snapshot()
         self._objective: Objective | None = None
         try:

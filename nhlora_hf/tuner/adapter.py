@@ -1,8 +1,6 @@
 """`Adapter`: the handle through which the rest of the package reads and changes a model's active adapter."""
 
 import copy
-import hashlib
-import json
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -15,11 +13,12 @@ from torch import Tensor
 from nhlora_hf.errors import NHLoraError, require
 from nhlora_hf.tuner.backbones import Backbone
 from nhlora_hf.tuner.bank import Bank
-from nhlora_hf.tuner.config import NHLoraConfig
-from nhlora_hf.tuner.forward import Encoding, encode, frozen_prefix
+from nhlora_hf.tuner.config import FORMAT_VERSION, NHLoraConfig
+from nhlora_hf.tuner.fingerprint import fingerprint
+from nhlora_hf.tuner.forward import Encoding, encode, frozen_prefix, portable_key
 from nhlora_hf.tuner.head import CosineHead, Head
 from nhlora_hf.tuner.layer import NHLoraLayer
-from nhlora_hf.tuner.model import build_parts, portable_key, publish_labels
+from nhlora_hf.tuner.model import build_parts, publish_labels
 from nhlora_hf.tuner.pooling import pool_prefix
 from nhlora_hf.tuner.state import STATE_NAME, ContinualState, StateSource
 
@@ -34,14 +33,6 @@ def measuring(model: torch.nn.Module) -> Iterator[None]:
             yield
     finally:
         model.train(training)
-
-
-def fingerprint(task_index: int, classes: list[str], tensors: dict[str, Tensor]) -> str:
-    digest = hashlib.sha256(json.dumps([task_index, classes]).encode())
-    for key, tensor in sorted(tensors.items()):
-        require(tensor.isfinite().all(), f"{key} is not finite, so nothing was saved; lower learning_rate")
-        digest.update(tensor.float().cpu().numpy().tobytes())
-    return digest.hexdigest()[:16]
 
 
 @dataclass
@@ -144,8 +135,9 @@ class Adapter:
         return config
 
     def add_classes(self, names: list[str]) -> None:
-        config = self.config
+        config, rows = self.config, self.config.row_names
         config.classes = [*config.classes, *names]
+        config.name_rows([*rows, *names])
         config.class_ids = [*config.class_ids, *range(config.next_class_id, config.next_class_id + len(names))]
         config.next_class_id += len(names)
         self.sync()
@@ -153,6 +145,8 @@ class Adapter:
     def sync(self) -> None:
         """Record the live structure in the config, from which every loader rebuilds it."""
         self.config.slot_ranks = {str(bank.index): list(bank.ranks) for bank in self.banks}
+        self.config.check_size(self.backbone.width)
+        self.head.group_rows(self.config.row_classes)
         publish_labels(self.model, self.config)
 
     def advance(self) -> None:
@@ -163,25 +157,31 @@ class Adapter:
     def commit(self, tensors: dict[str, Tensor], log: list[dict[str, Any]]) -> None:
         """Store the continual state, and tie it to the weights as they are now."""
         self.sync()
-        self.config.fingerprint = fingerprint(self.config.task_index, self.config.classes, self.tensors())
+        config, config.format_version = self.config, FORMAT_VERSION
+        config.fingerprint = fingerprint(config.task_index, config.classes, self.tensors(), config.row_classes)
         log = [*log[:-1], log[-1] | {"fingerprint": self.config.fingerprint}]
         self.config.state_source = StateSource(ContinualState(tensors, log))
-
-    def rows(self, names: list[str]) -> Tensor:
-        """Each class's row in the head."""
-        row = {name: position for position, name in enumerate(self.config.classes)}
-        return torch.tensor([row[name] for name in names], dtype=torch.long, device=self.device)
 
     def snapshot(self) -> Snapshot:
         return Snapshot(copy.deepcopy(self.config), {key: tensor.clone() for key, tensor in self.tensors().items()})
 
     def restore(self, snapshot: Snapshot) -> None:
         """Become `snapshot`, which adapts the same layers but may have other slots and classes."""
-        config = copy.deepcopy(snapshot.config)
+        self._rebuild(snapshot.config)
+        for key, tensor in self.tensors().items():
+            tensor.copy_(snapshot.tensors[key])
+        self.model.forward.unverified.discard(self.name)
+
+    def load(self, stored: Snapshot) -> None:
+        """As `restore`, for what was read from files, and so may be damaged."""
+        self._rebuild(stored.config)
+        set_peft_model_state_dict(self.model, stored.tensors, self.name)
+
+    def _rebuild(self, config: NHLoraConfig) -> None:
+        config = copy.deepcopy(config)
         config.inference_mode = self.config.inference_mode
         self.model.peft_config[self.name] = config
         build_parts(self.model, config, self.name)
-        set_peft_model_state_dict(self.model, snapshot.tensors, self.name)
         self.sync()
 
     def teacher(self) -> Self:

@@ -11,9 +11,10 @@ from nhlora_hf.errors import require, require_known
 from nhlora_hf.fields import check_range, check_type, check_types
 from nhlora_hf.tuner.state import ContinualState, StateSource
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 ROLES = ("q", "v", "mlp")
 MAX_CLASSES = 100_000
+MAX_PARAMETERS = 2**29
 
 PRESETS: dict[str, dict[str, Any]] = {
     "nhlora": {},
@@ -41,6 +42,7 @@ RECORDED = (
     "slot_ranks",
     "classes",
     "class_ids",
+    "row_classes",
     "next_class_id",
     "task_index",
     "base_fingerprint",
@@ -119,6 +121,7 @@ class NHLoraConfig(PeftConfig):
     slot_ranks: dict[str, list[int]] = field(default_factory=dict)
     classes: list[str] = field(default_factory=list)
     class_ids: list[int] = field(default_factory=list)
+    row_classes: list[int] = field(default_factory=list)
     next_class_id: int = 0
     task_index: int = 0
     base_fingerprint: str | None = None
@@ -158,7 +161,11 @@ class NHLoraConfig(PeftConfig):
         require(self.layers_to_transform != [], "layers_to_transform is empty; leave it out for the last six blocks")
 
     def _check_structure(self) -> None:
-        require(len(self.classes) <= MAX_CLASSES, f"an adapter holds at most {MAX_CLASSES} classes")
+        self.check_size(width=0)
+        require(
+            not self.row_classes or set(self.row_classes) == set(range(len(self.classes))),
+            "row_classes must give each class at least one row of the head",
+        )
         require(
             len(self.classes) == len(set(self.classes)) == len(set(self.class_ids)) == len(self.class_ids),
             "the adapter's classes must be distinct, with one id each",
@@ -168,6 +175,23 @@ class NHLoraConfig(PeftConfig):
                 len(ranks) <= self.max_slots and all(0 <= rank <= self.r_max for rank in ranks),
                 f"block {block!r:.20} declares slots beyond max_slots={self.max_slots} or r_max={self.r_max}",
             )
+
+    def check_size(self, width: int) -> None:
+        """On loading and on growing alike, so that whatever saves will load. `width` is the backbone's."""
+        rows = len(self.row_classes or self.classes)
+        require(rows <= MAX_CLASSES, f"an adapter holds at most {MAX_CLASSES} classes, and this one needs {rows}")
+        ranks = sum(self.shared_rank + sum(ranks) for ranks in self.slot_ranks.values())
+        size = width * (14 * ranks + rows * (1 + self.head_grid**2))
+        require(size <= MAX_PARAMETERS, f"the config declares about {size} parameters; the limit is {MAX_PARAMETERS}")
+
+    @property
+    def row_names(self) -> list[str]:
+        """The class of each row of the head. A merged class has several."""
+        return [self.classes[index] for index in self.row_classes] or list(self.classes)
+
+    def name_rows(self, names: list[str]) -> None:
+        position = {name: index for index, name in enumerate(self.classes)}
+        self.row_classes = [] if names == self.classes else [position[name] for name in names]
 
     @classmethod
     def preset(cls, name: str, **options: Any) -> Self:

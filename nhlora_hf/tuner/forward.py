@@ -3,6 +3,7 @@
 PEFT calls the wrapped model and never the tuner, so this replaces the model's `forward` until `unload()`.
 """
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from transformers.modeling_outputs import ImageClassifierOutput
 from nhlora_hf.errors import NHLoraError, require
 from nhlora_hf.tuner.backbones import Backbone
 from nhlora_hf.tuner.config import NHLoraConfig
+from nhlora_hf.tuner.fingerprint import require_own_weights
 from nhlora_hf.tuner.pooling import pool_prefix
 from nhlora_hf.tuner.router import pool
 
@@ -45,8 +47,8 @@ class AdaptedForward:
             raise NHLoraError("pass pixel_values")
         if labels is not None and (not config.classes or (self.model.training and torch.is_grad_enabled())):
             raise NHLoraError("NH-LoRA learns inside a task: use ContinualTrainer, or begin_task() and its loss")
-        if not torch.compiler.is_compiling() and name in self.unverified:
-            self._verify(name)
+        if not torch.compiler.is_compiling():
+            self.verify(name)
 
         states = attentions = None
         wants = {key: options.get(key, getattr(self.model.config, key)) for key in _STOCK_OUTPUTS}
@@ -63,15 +65,26 @@ class AdaptedForward:
         result = ImageClassifierOutput(loss=loss, logits=logits, hidden_states=states, attentions=attentions)
         return result.to_tuple() if options.get("return_dict") is False else result
 
-    def _verify(self, name: str) -> None:
-        # transformers' own loader only warns of a missing tensor, which leaves ours at NaN.
-        for key, tensor in self.model.state_dict().items():
-            if f".nhlora_parts.{name}." in key:
-                require(
-                    tensor.isfinite().all(),
-                    f"adapter tensor {key} was never loaded or is not finite; load a whole copy of the adapter",
-                )
+    def verify(self, name: str) -> None:
+        """transformers' own loader checks nothing. It only warns of a missing tensor, which leaves ours at NaN."""
+        if name not in self.unverified:
+            return
+        own = {key: tensor for key, tensor in self.model.state_dict().items() if f".nhlora_parts.{name}." in key}
+        for key, tensor in own.items():
+            require(
+                tensor.isfinite().all(),
+                f"adapter tensor {key} was never loaded or is not finite; load a whole copy of the adapter",
+            )
+        require_own_weights(self.model.peft_config[name], {portable_key(key): tensor for key, tensor in own.items()})
         self.unverified.discard(name)
+
+
+WRAPPERS = r"^(base_model\.model\.)?((vit|dinov2)\.)?"
+
+
+def portable_key(key: str) -> str:
+    """A live tensor's name without the adapter's name and the classes around the backbone."""
+    return re.sub(r"\.nhlora_parts\.[^.]+\.", ".nhlora_parts.", re.sub(WRAPPERS, "", key), count=1)
 
 
 _STOCK_OUTPUTS = ("output_hidden_states", "output_attentions")

@@ -28,9 +28,19 @@ class CosineHead(Part):
         self.register_buffer("centre", torch.zeros(features))
         self.register_buffer("gain", torch.ones(features))
         self.register_buffer("basis", torch.zeros(rank, features))
-        self.register_buffer("weight", torch.zeros(len(config.classes), features))
+        self.register_buffer("weight", torch.zeros(len(config.row_names), features))
         self.register_buffer("scale", torch.tensor(TRAINING_SCALE))
-        self.register_buffer("thresholds", torch.zeros(len(config.classes)))
+        self.register_buffer("thresholds", torch.zeros(len(config.row_names)))
+        self.group_rows(config.row_classes)
+
+    def group_rows(self, row_classes: list[int]) -> None:
+        """`members` [classes, most rows] lists each class's rows, padded with -1. None if no class was merged."""
+        groups: list[list[int]] = [[] for _ in set(row_classes)]
+        for row, owner in enumerate(row_classes):
+            groups[owner].append(row)
+        most = max(map(len, groups), default=0)
+        padded = [rows + [-1] * (most - len(rows)) for rows in groups]
+        self.members = torch.tensor(padded, device="cpu") if groups else None
 
     def standardise(self, features: Tensor) -> Tensor:
         return (features - self.centre) * self.gain
@@ -41,19 +51,25 @@ class CosineHead(Part):
         return standardised - (standardised @ basis.T) @ basis
 
     def cosines(self, features: Tensor) -> Tensor:
-        """[B, features] -> [B, classes]."""
+        """[B, features] -> [B, rows]."""
         with torch.autocast(features.device.type, enabled=False):
             standardised = self.standardise(features.float())
             norm = self.whiten(standardised).norm(dim=1, keepdim=True).clamp_min(1e-6)
             return standardised @ self.weight.float().T / norm
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.scale * self.cosines(features)
+        """[B, features] -> [B, classes]. A merged class's probability is the sum of its parts'."""
+        logits = self.scale * self.cosines(features)
+        if self.members is None:
+            return logits
+        return F.pad(logits, (0, 1), value=-torch.inf)[:, self.members.to(logits.device)].logsumexp(dim=2)
 
     def rejects(self, logits: Tensor) -> Tensor:
         """[B, classes] -> [B]: whether even the likeliest class falls short of its threshold."""
-        best, rows = logits.max(dim=1)
-        return best < self.scale * self.thresholds[rows]
+        (best, classes), thresholds = logits.max(dim=1), self.thresholds
+        if self.members is not None:
+            thresholds = F.pad(thresholds, (0, 1), value=torch.inf)[self.members.to(logits.device)].amin(dim=1)
+        return best < self.scale * thresholds[classes]
 
     def grow(self, class_means: Tensor) -> None:
         """Imprint a row for each new class, leaving the old classes' logits as they are."""

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from nhlora_hf.errors import NHLoraError, require, shortlist
 from nhlora_hf.tuner.backbones import Backbone
 from nhlora_hf.tuner.config import NHLoraConfig, NHLoraPeftType
-from nhlora_hf.tuner.forward import AdaptedForward
+from nhlora_hf.tuner.fingerprint import require_own_weights
+from nhlora_hf.tuner.forward import WRAPPERS, AdaptedForward, portable_key
 from nhlora_hf.tuner.head import CosineHead, Head
 from nhlora_hf.tuner.layer import MERGE_REFUSAL, Factors, NHLoraLayer, NHLoraLinear
 from nhlora_hf.tuner.router import Router, Routes
 
 DEFAULT_BLOCKS = 6
-MAX_PARAMETERS = 2**28
 
 
 class NHLoraModel(BaseTuner):
@@ -106,12 +106,12 @@ class NHLoraModel(BaseTuner):
 
     @classmethod
     def _remap_adapter_state_dict_for_load(
-        cls, model: nn.Module, config: NHLoraConfig, adapter_name: str, state_dict: dict[str, Tensor]
+        cls, model: Any, config: NHLoraConfig, adapter_name: str, state_dict: dict[str, Tensor]
     ) -> dict[str, Tensor]:
         """Match tensors whichever class wraps the backbone, and refuse a file that is not whole."""
         live = cls._get_adapter_state_dict(model, config, adapter_name, model.state_dict())
         expected = {portable_key(key): key for key in live}
-        found = {re.sub(_WRAPPERS, "", key): tensor for key, tensor in state_dict.items()}
+        found = {re.sub(WRAPPERS, "", key): tensor for key, tensor in state_dict.items()}
         problems = {
             "lacks": [key for key in expected if key not in found],
             "has unexpected": [key for key in found if key not in expected],
@@ -126,15 +126,9 @@ class NHLoraModel(BaseTuner):
                 f"the adapter file {problem} tensors ({shortlist(keys, 2)}); it is damaged or belongs to another "
                 "config, so load a whole copy under an adapter name that is not in use",
             )
+        require_own_weights(config, found)
+        (model.get_base_model() if hasattr(model, "get_base_model") else model).forward.unverified.discard(adapter_name)
         return {expected[key]: tensor for key, tensor in found.items()}
-
-
-_WRAPPERS = r"^(base_model\.model\.)?((vit|dinov2)\.)?"
-
-
-def portable_key(key: str) -> str:
-    """A live tensor's name without the adapter's name and the classes around the backbone."""
-    return re.sub(r"\.nhlora_parts\.[^.]+\.", ".nhlora_parts.", re.sub(_WRAPPERS, "", key), count=1)
 
 
 def _fit_to_backbone(config: NHLoraConfig, backbone: Backbone) -> None:
@@ -155,9 +149,7 @@ def _fit_to_backbone(config: NHLoraConfig, backbone: Backbone) -> None:
     )
     config.layers_to_transform = blocks
     config.slot_ranks = {str(index): config.slot_ranks.get(str(index), []) for index in blocks}
-    ranks = sum(config.shared_rank + sum(ranks) for ranks in config.slot_ranks.values())
-    size = backbone.width * (14 * ranks + len(config.classes) * (1 + config.head_grid**2))
-    require(size <= MAX_PARAMETERS, f"the config declares about {size} parameters; the limit is {MAX_PARAMETERS}")
+    config.check_size(backbone.width)
 
 
 def build_parts(model: Any, config: NHLoraConfig, name: str) -> None:

@@ -1,5 +1,7 @@
 """The instance router of one block (equations 35 to 38), with the block's gate and rank masks."""
 
+import threading
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -74,13 +76,22 @@ def _lone_prediction_on_cpu(tokens: Tensor) -> bool:
     return not recorded and tokens.is_cpu and len(tokens) == 1
 
 
+class _Passing(threading.local):
+    """The routing of the batch that this thread has in the block. A copy of the model starts with none."""
+
+    mix: Mix | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Passing, ()
+
+
 class Router(NHLoraLayer):
     """Routes once as its block starts, for all of the block's adapted layers, and forgets as it ends."""
 
     def __init__(self, first: nn.Module, last: nn.Module) -> None:
         super().__init__()
         self._anchor = (first,)  # in a tuple, so that it is no child of ours
-        self._mix: Mix | None = None
+        self._passing = _Passing()
         self.hooks = [
             first.register_forward_pre_hook(self._route),
             last.register_forward_hook(self._forget, always_call=True),
@@ -90,13 +101,13 @@ class Router(NHLoraLayer):
         return next(self._anchor[0].parameters()).device
 
     def mix(self) -> Mix:
-        if self._mix is None:
+        if (mix := self._passing.mix) is None:
             raise RuntimeError("an NH-LoRA layer can only run inside its block, where the router sees the input")
-        return self._mix
+        return mix
 
     def _route(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         if (routes := self.part) is not None:
-            self._mix = routes.mix(inputs[0])
+            self._passing.mix = routes.mix(inputs[0])
 
     def _forget(self, module: nn.Module, inputs: object, outputs: object) -> None:
-        self._mix = None
+        self._passing.mix = None

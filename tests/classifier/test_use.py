@@ -84,16 +84,6 @@ def test_renaming_changes_no_logit(cli, run, tmp_path):
     assert torch.equal(tiny.logits(edited.model), tiny.logits(Classifier.load(run).model))
 
 
-def test_merging_gives_the_statistics_of_one_class_taught_as_one(base, tmp_path):
-    data = tiny.dataset(tiny.names("red", 3), 4)  # too few to train on, so the features are the same
-    merged, taught = Classifier.create(base), Classifier.create(base)
-    merged.learn(data, tmp_path / "three", hold_back=False)
-    merged.edit(merge={"red 2": "red 1"})
-    taught.learn(data.remove_columns("label").add_column("label", ["red 0"] * 4 + ["red 1"] * 8), tmp_path / "two")
-    for key in ("moments.counts", "moments.means", "moments.scatter", "moments.freedom"):
-        torch.testing.assert_close(state(merged, key), state(taught, key), atol=1e-4, rtol=1e-4)
-
-
 def test_a_retired_class_is_never_answered_and_its_id_is_not_reused(cli, run, tmp_path):
     assert cli("edit", run, "--output_dir", tmp_path / "less", "--retire", "red 0", "red 7").status == 0
     classifier = Classifier.load(tmp_path / "less")

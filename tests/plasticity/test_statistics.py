@@ -139,3 +139,24 @@ def test_the_rank_budget_follows_equation_21_and_never_passes_the_limit():
     config = NHLoraConfig(r_min=4, r_max=16)
     assert decide(config, [0.9, 0.1, 0.5, 0, 0.5], 0, [8], False).new_ranks == 10 - 8
     assert decide(config, [0.9, 0.1, 1.0, 0, 0.5], 0, [16], False).new_ranks == 0
+
+
+@pytest.mark.parametrize(("unlabeled", "rounds"), [(200, 1), (20_000, 1), (20_000, 30)])
+def test_old_classes_hold_however_many_unlabeled_images_are_discounted(unlabeled, rounds):
+    torch.manual_seed(0)
+    width, rows = 64, torch.arange(20).repeat(10)
+    centres, spread = 0.35 * torch.randn(20, width), torch.logspace(0.5, -0.5, width)
+    moments, shift = Moments.empty(20, width, torch.device("cpu")), 3 * torch.randn(width)
+    moments.add(centres[rows] + spread * torch.randn(200, width), rows)
+    answers = rows.repeat(10)
+    unseen = centres[answers] + spread * torch.randn(2000, width)
+
+    def accuracy(features):
+        head = CosineHead(width, NHLoraConfig(prefix_features=False))
+        fit_whitened(head, moments, width, shrinkage=1.2)
+        return float((head.cosines(features).argmax(dim=1) == answers).float().mean())
+
+    old, new = accuracy(unseen), accuracy(unseen + shift)
+    for _ in range(rounds):
+        moments.discount(shift, unlabeled, width)
+    assert accuracy(unseen) >= old - 0.05 and accuracy(unseen + shift) > new + 0.1

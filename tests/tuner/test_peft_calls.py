@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import shutil
 import subprocess
 import sys
 
@@ -21,6 +22,7 @@ from transformers import (
 
 import nhlora_hf
 from nhlora_hf import Classifier, NHLoraConfig, NHLoraError
+from nhlora_hf.tuner import config as config_module
 from tests.support import tiny
 
 WEIGHTS = "adapter_model.safetensors"
@@ -179,3 +181,51 @@ def test_an_unsupported_backbone_is_named():
 def test_a_bad_option_is_named(options):
     with pytest.raises(NHLoraError, match=f"^{next(iter(options))} must"):
         tiny.adapted(**options)
+
+
+@pytest.fixture
+def siblings(run, tmp_path):
+    """Two adapters of one shape, and the first's config over the second's weights."""
+    for name in ("red 0", "red 1"):
+        classifier = Classifier.load(run)
+        classifier.edit(retire=[name])
+        classifier.save(tmp_path / name)
+    shutil.copytree(tmp_path / "red 0", tmp_path / "mixed")
+    shutil.copy(tmp_path / "red 1" / WEIGHTS, tmp_path / "mixed")
+    return tmp_path
+
+
+def test_another_adapters_weights_are_refused_by_every_loader(base, siblings):
+    for load in (Classifier.load, AutoPeftModel.from_pretrained, AutoModelForImageClassification.from_pretrained):
+        with pytest.raises(NHLoraError, match="do not belong"):
+            tiny.logits(load(str(siblings / "mixed")))
+
+
+def test_loading_into_a_name_in_use_is_refused_and_changes_nothing(base, siblings):
+    model = PeftModel.from_pretrained(ViTModel.from_pretrained(base), siblings / "red 0")
+    before = tiny.logits(model)
+    with pytest.raises(NHLoraError, match="name that is not in use"):
+        model.load_adapter(siblings / "red 1", "default")
+    assert torch.equal(tiny.logits(model), before)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_an_adapter_saved_in_half_precision_still_loads(base, run, tmp_path, dtype):
+    Classifier.load(run).model.to(dtype).save_pretrained(tmp_path)
+    model = PeftModel.from_pretrained(ViTModel.from_pretrained(base), tmp_path)
+    assert torch.equal(tiny.logits(model)[:6].argmax(1), recorded(run, 3)[:6].argmax(1))
+
+
+@pytest.mark.parametrize(("limit", "value"), [("MAX_CLASSES", 13), ("MAX_PARAMETERS", 7600)])
+def test_a_task_past_a_limit_is_refused_before_it_trains(run, tmp_path, monkeypatch, limit, value):
+    model = Classifier.load(run).model
+    monkeypatch.setattr(config_module, limit, value)
+    with pytest.raises(NHLoraError, match=str(value)):
+        nhlora_hf.begin_task(model, tiny.task(tiny.names("green", 2)), tiny.processor())
+    assert torch.equal(tiny.logits(model), recorded(run, 3))
+
+
+def test_the_most_classes_fit_at_the_width_of_vit_base():
+    names = list(map(str, range(config_module.MAX_CLASSES)))
+    ranks = {str(block): [16] * 8 for block in range(12)}
+    NHLoraConfig(classes=names, class_ids=list(range(len(names))), slot_ranks=ranks).check_size(768)
