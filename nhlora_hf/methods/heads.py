@@ -1,6 +1,6 @@
 """Heads for methods other than NH-LoRA. Buffers under `memory` serve only further learning."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from nhlora_hf.tuner.config import NHLoraConfig
 from nhlora_hf.tuner.head import TRAINING_SCALE, CosineHead
 
 DEFAULTS = NHLoraConfig()
+STORED_MOMENTS = ("counts", "means", "scatter", "freedom")
 
 
 def extend(owner: nn.Module, names: str, count: int) -> None:
@@ -128,11 +129,12 @@ class CalibratedHead(nn.Module):
         super().__init__()
         self.width, self.config, self.cosine = width, config, CosineHead(width, config)
         moments = Moments.empty(0, len(self.cosine.centre), torch.device("cpu"))
-        self.memory: Any = memory(**vars(moments), gain_losses=torch.zeros(0, len(GAINS)))
+        stored = {name: getattr(moments, name) for name in STORED_MOMENTS}
+        self.memory: Any = memory(**stored, gain_losses=torch.zeros(0, len(GAINS)))
 
     @property
     def moments(self) -> Moments:
-        return Moments(*(self.memory.get_buffer(item.name) for item in fields(Moments)))
+        return Moments(*map(self.memory.get_buffer, STORED_MOMENTS), discounted=torch.zeros_like(self.cosine.centre))
 
     def add_classes(self, count: int) -> None:
         extend(self.cosine, "weight thresholds", count)

@@ -45,7 +45,7 @@ class HeldOut:
         """`moments` must hold the sample. A class's only image is in no fold."""
         order = self.rows.argsort(stable=True)
         order = order[moments.counts[self.rows[order]] > 1]
-        floor = float(moments.covariance().diagonal() @ moments.gain(width).square()) / 2
+        floor = float(moments.variance() @ moments.gain(width).square()) / 2
         for start in range(min(FOLDS, len(order))):
             held = order[start::FOLDS]
             fold = Fold(self.features[held], self.rows[held], copy.deepcopy(moments), floor)

@@ -66,10 +66,11 @@ class Memory:
         memory, state = cls._blank(adapter), adapter.state
         if not state.log:
             return memory
-        _check(state.tensors, memory._tensors(adapter))
+        stored = {"moments.discounted": memory.moments.discounted} | state.tensors  # format 1 has none
+        _check(stored, memory._tensors(adapter))
 
         def group(prefix: str) -> dict[str, Tensor]:
-            own = {key: tensor for key, tensor in state.tensors.items() if key.startswith(prefix)}
+            own = {key: tensor for key, tensor in stored.items() if key.startswith(prefix)}
             return {key.removeprefix(prefix): tensor.to(adapter.device, copy=True) for key, tensor in own.items()}
 
         memory.planner.load_state_dict(group("planner."))

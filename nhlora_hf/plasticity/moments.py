@@ -8,8 +8,6 @@ from torch import Tensor
 
 from nhlora_hf.distributed import sum_over_processes, world_size
 
-MOST_DISCOUNTED = 0.5
-
 
 @dataclass
 class Moments:
@@ -17,10 +15,11 @@ class Moments:
     means: Tensor  # [classes, features]
     scatter: Tensor  # [features, features]
     freedom: Tensor  # the scatter's degrees of freedom; retired classes stay in both
+    discounted: Tensor  # [features]: the part of the scatter's diagonal that `discount` added
 
     @classmethod
     def empty(cls, classes: int, features: int, device: torch.device) -> Self:
-        shapes = (classes,), (classes, features), (features, features), ()
+        shapes = (classes,), (classes, features), (features, features), (), (features,)
         return cls(*(torch.zeros(shape, device=device) for shape in shapes))
 
     def add(self, features: Tensor, rows: Tensor, sign: int = 1) -> None:
@@ -50,13 +49,14 @@ class Moments:
     def discount(self, shift: Tensor, images: float, width: int) -> None:
         """Widen the covariance along a `shift` that `images` images showed, so that the head leans on it less.
 
-        The ridge follows the total variance, so one direction may take only a fixed share of it, however often.
+        It grows to the shift's own square at most, however many the images and however often they come.
         """
         gain = self.gain(width)
         length = (shift * gain).norm().clamp_min(1e-12)
         reader = shift * gain.square() / length
-        room = MOST_DISCOUNTED * (self.scatter.diagonal() @ gain.square()) - reader @ self.scatter @ reader
-        self.scatter.addr_(shift * (room / length.square()).clamp_min(0).minimum(self.freedom).clamp_max(images), shift)
+        weight = (self.freedom.clamp_max(images) - reader @ self.scatter @ reader / length.square()).clamp_min(0)
+        self.scatter.addr_(weight * shift, shift)
+        self.discounted += weight * shift.square()
 
     def reduce(self) -> None:
         """Become the moments of all processes' samples."""
@@ -73,12 +73,15 @@ class Moments:
     def covariance(self) -> Tensor:
         return self.scatter / self.freedom.clamp_min(1)
 
+    def variance(self) -> Tensor:
+        """Within classes, as measured. Gains and ridges follow it, so discounting must not raise it."""
+        return (self.scatter.diagonal() - self.discounted).clamp_min(0) / self.freedom.clamp_min(1)
+
     def gain(self, width: int) -> Tensor:
         """Per feature: scales the prefix's part to the total variance of the class token, the first `width`."""
         gain = torch.ones_like(self.means[0])
         if len(gain) > width:
-            variance = self.scatter.diagonal() / self.freedom.clamp_min(1)
-            variance = variance + self.means[self.counts > 0].var(dim=0, correction=0)
+            variance = self.variance() + self.means[self.counts > 0].var(dim=0, correction=0)
             # With no variance to go by, the floors give both parts about unit length.
             floor = 1e-6
             gain[width:] = ((variance[:width].sum() + floor) / (variance[width:].sum() + floor * len(gain))).sqrt()

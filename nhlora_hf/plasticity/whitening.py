@@ -16,7 +16,7 @@ def scaled_covariance(
     `prefix_gain` leaves the ridge as it is, so it amounts to a ridge of their own for the prefix features.
     """
     gain, covariance = moments.gain(width), moments.covariance()
-    total = max(float(covariance.diagonal() @ gain.square()), floor)
+    total = max(float(moments.variance() @ gain.square()), floor)
     ridge = max(shrinkage * total, 1e-6) / len(gain)  # with nothing to whiten, it leaves the plain cosine
     gain[width:] *= prefix_gain
     return gain, covariance.mul_(gain).mul_(gain[:, None]), ridge

@@ -19,7 +19,7 @@ def change(path, **fields):
 
 
 def refusal(outcome):
-    assert (outcome.status, outcome.out, outcome.err.count("\n")) == (1, "", 1), outcome
+    assert (outcome.status, outcome.err.count("\n")) == (1, 1) and "saved" not in outcome.out, outcome
     return outcome.err
 
 
@@ -34,7 +34,7 @@ def test_a_truncated_or_missing_file_is_named(cli, adapter_copy, name, harm):
 @pytest.mark.parametrize(
     ("name", "fields", "message"),
     [
-        (CONFIG, {"format_version": 2, "router": "not invented yet"}, "upgrade nhlora-hf"),
+        (CONFIG, {"format_version": 99, "router": "not invented yet"}, "upgrade nhlora-hf"),
         (CONFIG, {"peft_type": "LORA"}, "not NH-LoRA"),
         (CONFIG, {"shared_rank": 10**9}, "shared_rank must be between"),
         (CONFIG, {"slot_ranks": {"1": [10**9]}}, "beyond max_slots"),

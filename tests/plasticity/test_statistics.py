@@ -143,9 +143,8 @@ def test_the_rank_budget_follows_equation_21_and_never_passes_the_limit():
 
 @pytest.mark.parametrize(("unlabeled", "rounds"), [(200, 1), (20_000, 1), (20_000, 30)])
 def test_old_classes_hold_however_many_unlabeled_images_are_discounted(unlabeled, rounds):
-    torch.manual_seed(0)
     width, rows = 64, torch.arange(20).repeat(10)
-    centres, spread = 0.35 * torch.randn(20, width), torch.logspace(0.5, -0.5, width)
+    centres, spread = 0.6 * torch.randn(20, width), torch.logspace(0.5, -0.5, width)
     moments, shift = Moments.empty(20, width, torch.device("cpu")), 3 * torch.randn(width)
     moments.add(centres[rows] + spread * torch.randn(200, width), rows)
     answers = rows.repeat(10)
@@ -159,4 +158,4 @@ def test_old_classes_hold_however_many_unlabeled_images_are_discounted(unlabeled
     old, new = accuracy(unseen), accuracy(unseen + shift)
     for _ in range(rounds):
         moments.discount(shift, unlabeled, width)
-    assert accuracy(unseen) >= old - 0.05 and accuracy(unseen + shift) > new + 0.1
+    assert accuracy(unseen) >= old - 0.02 and accuracy(unseen + shift) > new + 0.1
