@@ -1,17 +1,120 @@
-"""Telling folders from Hub ids, and naming either without giving away a local path."""
+"""Telling folders from Hub ids, naming either without giving away a local path, and explaining the Hub's refusals."""
 
+import hashlib
+import logging
+import os
 import re
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
-from nhlora_hf.errors import require
+from huggingface_hub import constants
+from huggingface_hub.errors import HfHubHTTPError
+
+from nhlora_hf.errors import first_line, require
+from nhlora_hf.text import printable
+
+logger = logging.getLogger(__name__)
+REFUSALS = {
+    401: "the Hub answered 401: the token is missing or invalid, or the name is wrong; check the name, and log in with "
+    "`hf auth login`",
+    403: "the Hub answered 403: this token has no permission; ask for access on the repository's page, or log in with "
+    "`hf auth login` and a token that may read it (to push: write to it)",
+    429: "the Hub answered 429: too many requests; wait a few minutes and try again, or log in with `hf auth login` "
+    "for a higher limit",
+}
 
 
-def require_hub_id(source: str, kind: str) -> None:
-    """For what is not on disk. A name that starts in an existing folder is a mistyped path, not a Hub id."""
-    looks_remote = re.fullmatch(r"\w[\w.-]*/[\w.-]+", source, re.ASCII) and not Path(source).parent.is_dir()
-    require(looks_remote, f"no {kind} at {source}; give an existing folder, or a Hub id such as user/name")
+def is_hub_id(source: str) -> bool:
+    """Whether a name has the form `user/name`.
+
+    Args:
+        source: A name or a path.
+    """
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", source, re.ASCII))
+
+
+def require_hub_id(source: str, kind: str, advice: str = "give an existing folder") -> None:
+    """For what is not on disk. A name that starts in an existing folder is a mistyped path, not a Hub id.
+
+    Args:
+        source: What the user gave.
+        kind: What it should be, for the message.
+        advice: The way out, other than a Hub id.
+    """
+    looks_remote = is_hub_id(source) and not Path(source).parent.is_dir()
+    require(looks_remote, f"no {kind} at {source}; {advice}, or a Hub id such as user/name")
 
 
 def public_name(source: str) -> str:
+    """A Hub id as it is; of a path, even one from another machine, only the last part.
+
+    Args:
+        source: A name or a path.
+    """
     path = Path(source).expanduser()
-    return path.resolve().name if path.is_absolute() or path.exists() else source
+    if source and (path.is_absolute() or path.exists()):
+        return path.resolve().name
+    return source if is_hub_id(source) else PureWindowsPath(source).name
+
+
+def hub_failure(error: BaseException, advice: str) -> str:
+    """The cause of a failed call to the Hub and the way out, as the end of a one-line message.
+
+    Args:
+        error: What the call raised. transformers and datasets wrap the Hub's answer, so its causes are searched too.
+        advice: The way out, unless the Hub is switched off or answered 401, 403 or 429.
+    """
+    if constants.HF_HUB_OFFLINE:
+        return "this needs the Hub, and HF_HUB_OFFLINE is set; run it once online"
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, HfHubHTTPError):
+        cause = cause.__cause__ or cause.__context__
+    if cause is None:
+        return f"{first_line(error)}; {advice}"
+    status, said = cause.response.status_code, " ".join((cause.server_message or cause.response.reason_phrase).split())
+    return REFUSALS.get(status) or f"the Hub answered {status} ({printable(said):.300}); {advice}"
+
+
+def remember_base(source: str, fingerprint: str | None) -> str:
+    """The `public_name` to store for a base model. Where a local one is, is noted on this machine alone.
+
+    Args:
+        source: The base model's folder or Hub id.
+        fingerprint: Its fingerprint.
+    """
+    name, folder = public_name(source), Path(source).expanduser()
+    if source and folder.is_dir():
+        path = os.fsencode(folder.resolve())
+        notes = _base_notes(name, fingerprint)
+        try:
+            notes.mkdir(parents=True, exist_ok=True)
+            if not (note := notes / _digest(path)).is_file() or note.read_bytes() != path:
+                note.write_bytes(path)
+        except OSError as error:
+            logger.warning("cannot note where %s is (%s), so loading may need --base_model", name, error)
+    return name
+
+
+def locate_base(name: str, fingerprint: str | None, adapter: Path | None = None) -> str:
+    """The folder of a base model that `remember_base` named. Any other name, and one that is not found, stays as it is.
+
+    Args:
+        name: The base model as the adapter names it.
+        fingerprint: Its fingerprint.
+        adapter: The adapter's folder. The base is also looked for beside it, and beside each folder above it.
+    """
+    if not name or PureWindowsPath(name).name != name:
+        return name
+    notes = sorted(_base_notes(name, fingerprint).glob("*"), key=lambda note: -note.stat().st_mtime)
+    places = [*(Path(os.fsdecode(note.read_bytes())) for note in notes), Path(name)]
+    places += [parent / name for parent in adapter.resolve().parents] if adapter else []
+    # Unlike Path.is_file, this takes a name that is too long for a file as one that is not there.
+    return next((str(place) for place in places if os.path.isfile(place / "config.json")), name)  # noqa: PTH113
+
+
+def _base_notes(name: str, fingerprint: str | None) -> Path:
+    """Holds a file for each copy of the base that has been used here."""
+    return Path(constants.HF_ASSETS_CACHE, "nhlora", "bases", _digest(ascii((name, fingerprint)).encode()))
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]

@@ -1,6 +1,7 @@
 """Loading a backbone and its preprocessing. No repository's own code is ever run."""
 
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,58 +9,102 @@ import torch
 import transformers
 from PIL import Image
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoImageProcessor, AutoModel, CLIPVisionModel, PreTrainedConfig
+from transformers import MODEL_MAPPING, AutoConfig, AutoImageProcessor, CLIPVisionModel, PreTrainedConfig
 
+from nhlora_hf.classifier.checkpoint import Checkpoint, require_whole
 from nhlora_hf.classifier.timm_vit import is_timm, load_timm_vit
 from nhlora_hf.data.feed import require_one_size
 from nhlora_hf.errors import NHLoraError, first_line, require
-from nhlora_hf.hub.folder import PROCESSOR_NAME, read_json
-from nhlora_hf.locations import require_hub_id
+from nhlora_hf.hub.folder import MAX_IMAGE_SIZE, PROCESSOR_NAME, read_json, require_image_size
+from nhlora_hf.locations import hub_failure
 from nhlora_hf.tuner.backbones import check_supported
 
 DEFAULT_BASE = "facebook/dinov2-small"
-MAX_IMAGE_SIZE = 1024
 logger = logging.getLogger(__name__)
 
 
 def load_backbone(name: str, revision: str | None = None, announce_head: bool = False) -> Any:
-    if Path(name).exists():
-        name = str(Path(name).resolve())  # the adapter records it, and must load from any directory
-    else:
-        require_hub_id(name, "base model")
-    options = {"revision": revision, "trust_remote_code": False}
+    """A base model with every weight from its checkpoint. Its config's `_commit_hash` is the commit of a Hub model.
+
+    Args:
+        name: A folder, `user/name` or `user/name@revision`.
+        revision: The commit that an adapter pinned. Where there is none such, the newest is loaded.
+        announce_head: Whether to warn that a trained head is not carried over.
+    """
     try:
-        stored = PreTrainedConfig.get_config_dict(name, revision=revision)[0]
+        checkpoint = Checkpoint.find(name, revision)
+        stored = PreTrainedConfig.get_config_dict(checkpoint.name, revision=checkpoint.commit)[0]
+        _require_one_special_token(name, stored, checkpoint.keys())
         if is_timm(stored):
-            return load_timm_vit(name, stored, revision)
-        config = AutoConfig.from_pretrained(name, **options)
-        if config.model_type == "clip":
-            config = config.vision_config
-        check_supported(config.model_type)
-        extras = {"add_pooling_layer": False} if config.model_type == "vit" else {}
-        kind = CLIPVisionModel if config.model_type == "clip_vision_model" else AutoModel
-        model = kind.from_pretrained(name, dtype=torch.float32, use_safetensors=True, **options, **extras)
+            model = load_timm_vit(checkpoint.name, stored, checkpoint.tensors())
+        else:
+            model = _load_transformers_model(checkpoint)
     except NHLoraError:
         raise
-    except (OSError, ValueError, SafetensorError) as error:
-        raise NHLoraError(f"cannot load the base model {name} ({first_line(error)}); check its name") from error
-    if announce_head and any("Classification" in architecture for architecture in config.architectures or []):
+    except Exception as error:
+        advice = "check it, or give another with --base_model"
+        is_local = Path(name).expanduser().exists() or isinstance(error, SafetensorError)
+        failure = f"{first_line(error)}; {advice}" if is_local else hub_failure(error, advice)
+        raise NHLoraError(f"cannot load the base model {name}: {failure}") from error
+    model.name_or_path = model.config.name_or_path = checkpoint.name
+    model.config._commit_hash = checkpoint.commit
+    has_head = any("Classification" in architecture for architecture in stored.get("architectures") or [])
+    if announce_head and has_head:
         logger.warning(
             "%s has a trained head of its own. Its %d classes are not carried over: the adapter knows only the "
             "classes that you teach it",
-            name,
-            config.num_labels,
+            checkpoint.name,
+            model.config.num_labels,
         )
     return model
 
 
+def _require_one_special_token(name: str, stored: dict[str, Any], keys: list[str]) -> None:
+    """The head reads every token after the first as a patch."""
+    extra = stored.get("num_register_tokens") or stored.get("model_type") == "deit"
+    require(
+        not extra and not any(re.search(r"\b(reg|register|dist|distillation)_tokens?$", key) for key in keys),
+        f"{name} has register or distillation tokens, which are not supported; choose a base model with a class "
+        f"token alone, such as {DEFAULT_BASE}",
+    )
+
+
+def _load_transformers_model(checkpoint: Checkpoint) -> Any:
+    name, pinned = checkpoint.name, {"revision": checkpoint.commit or "main", "trust_remote_code": False}
+    config = AutoConfig.from_pretrained(name, **pinned)
+    if config.model_type == "clip":
+        config = config.vision_config
+    check_supported(config.model_type)
+    kind = CLIPVisionModel if config.model_type == "clip_vision_model" else MODEL_MAPPING[type(config)]
+    options: dict[str, Any] = {"add_pooling_layer": False} if config.model_type == "vit" else {}
+    options |= {"config": config, "dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    try:
+        if checkpoint.is_wrapped():
+            model, report = kind.from_pretrained(None, state_dict=checkpoint.tensors(), **options)
+        else:
+            model, report = kind.from_pretrained(name, use_safetensors=True, **pinned, **options)
+    except OSError:
+        checkpoint.require_safetensors()
+        raise
+    missing = [key for key in report["missing_keys"] if not key.endswith("mask_token")]  # only pre-training reads it
+    require_whole(name, missing, [key for key, *_ in report["mismatched_keys"]])
+    return model
+
+
 def whole_image_processor(backbone: Any, image_size: int | None) -> Any:
-    """The backbone's own normalisation, after a bicubic resize of the whole image."""
+    """The backbone's own normalisation, after a bicubic resize of the whole image.
+
+    Args:
+        backbone: What `load_backbone` returned.
+        image_size: The side of the resized image; by default, the backbone's own.
+    """
     name, patch = backbone.config.name_or_path, backbone.config.patch_size
     try:
-        own = _own_processor(name, backbone.config.image_size)
+        own = _own_processor(name, getattr(backbone.config, "_commit_hash", None), backbone.config.image_size)
     except (OSError, ValueError) as error:
-        raise NHLoraError(f"cannot load the preprocessing of {name} ({first_line(error)})") from error
+        advice = f"the base model needs a sound {PROCESSOR_NAME}"
+        failure = f"{first_line(error)}; {advice}" if Path(name).exists() else hub_failure(error, advice)
+        raise NHLoraError(f"cannot load the preprocessing of {name}: {failure}") from error
     if image_size is None:
         image_size = (own.crop_size if own.do_center_crop else own.size).get("height") or backbone.config.image_size
     require(
@@ -71,23 +116,23 @@ def whole_image_processor(backbone: Any, image_size: int | None) -> Any:
     return type(own).from_dict(own.to_dict() | whole)
 
 
-def _own_processor(name: str, side: int) -> Any:
-    stored = PreTrainedConfig.get_config_dict(name)[0]
+def _own_processor(name: str, revision: str | None, side: int) -> Any:
+    stored = PreTrainedConfig.get_config_dict(name, revision=revision)[0]
     if not is_timm(stored):
-        return AutoImageProcessor.from_pretrained(name, trust_remote_code=False, backend="pil")
+        return AutoImageProcessor.from_pretrained(name, revision=revision, trust_remote_code=False, backend="pil")
     scaling = {f"image_{key}": stored["pretrained_cfg"].get(key, [0.5] * 3) for key in ("mean", "std")}
     return transformers.ViTImageProcessorPil(size={"height": side, "width": side}, **scaling)
 
 
 def saved_processor(folder: Path) -> Any:
+    """The preprocessing that an adapter was trained with.
+
+    Args:
+        folder: The adapter's folder.
+    """
     path = folder / PROCESSOR_NAME
     fields = read_json(path)
-    sizes = [fields.get(key) for key in ("size", "crop_size", "pad_size")]
-    sides = [side for size in sizes for side in (size.values() if isinstance(size, dict) else [size])]
-    require(
-        all(side is None or (isinstance(side, int) and 0 < side <= MAX_IMAGE_SIZE) for side in sides),
-        f"{path} declares an image size outside 1 to {MAX_IMAGE_SIZE}",
-    )
+    require_image_size(fields, str(path))
     kind = str(fields.get("image_processor_type")).removesuffix("Fast").removesuffix("Pil")
     require(
         kind.endswith("ImageProcessor") and hasattr(transformers, f"{kind}Pil"),

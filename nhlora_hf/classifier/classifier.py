@@ -45,6 +45,7 @@ from nhlora_hf.text import expand_home
 from nhlora_hf.training.learner import learner_of
 from nhlora_hf.tuner.adapter import Adapter, measuring
 from nhlora_hf.tuner.config import NHLoraConfig
+from nhlora_hf.tuner.state import StateUnreachableError
 
 BATCH_SIZE = 32
 DARK_BY_CHANCE = 2  # bits that the images of one call may leave unused without a warning
@@ -306,13 +307,18 @@ class Classifier:
     def inspect(self) -> dict[str, Any]:
         adapter = self._adapter("inspect")
         config = adapter.config
+        try:
+            tasks = adapter.state.log
+        except StateUnreachableError as error:
+            logger.warning("the tasks are left out: %s", error)
+            tasks = []
         return {
             "base_model": config.base_model_name_or_path,
             "fingerprint": config.fingerprint,
             "classes": dict(zip(config.classes, config.class_ids, strict=True)),
             "shared_rank": config.shared_rank,
             "slot_ranks": config.slot_ranks,
-            "tasks": adapter.state.log,
+            "tasks": tasks,
         }
 
 
@@ -326,7 +332,7 @@ def _load_method(folder: Path, base_model: str | None) -> Method:
     config = read_method_config(folder)
     kind, base = get_method(config["method"]), str(base_model or config["base_model"])
     require(base, f"{folder} does not name its base model; give base_model")
-    method = kind(load_backbone(base), **config["method_args"])
+    method = kind(load_backbone(base, config.get("base_revision")), **config["method_args"])
     require(
         method.base_fingerprint == config["base_fingerprint"],
         f"wrong base model: {folder} was trained on {config['base_model']} with fingerprint "

@@ -4,14 +4,14 @@ import re
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 from transformers import ViTConfig, ViTModel
-from transformers.utils import SAFE_WEIGHTS_NAME, cached_file
 
+from nhlora_hf.classifier.checkpoint import require_whole
 from nhlora_hf.errors import NHLoraError, require
 
 HEADS = {"tiny": 3, "small": 6, "base": 12, "large": 16, "huge": 16}
+DEPTHS = {"tiny": 12, "small": 12, "base": 12, "large": 24, "huge": 32}
 RENAMES = {
     "cls_token": "embeddings.cls_token",
     "pos_embed": "embeddings.position_embeddings",
@@ -28,17 +28,30 @@ def is_timm(stored: dict[str, Any]) -> bool:
     return "pretrained_cfg" in stored and "architecture" in stored
 
 
-def load_timm_vit(name: str, stored: dict[str, Any], revision: str | None) -> Any:
+def load_timm_vit(name: str, stored: dict[str, Any], checkpoint: dict[str, Tensor]) -> Any:
+    """Convert a plain timm ViT.
+
+    Args:
+        name: Its folder or Hub id.
+        stored: The contents of its config.json.
+        checkpoint: Its weights, under timm's names.
+    """
     plain = re.fullmatch(rf"vit_({'|'.join(HEADS)})_patch\d+_\d+", str(stored["architecture"]))
     unsupported = f"{name} is timm's {stored['architecture']!r:.60}; only plain ViTs load, such as vit_base_patch16_224"
     if plain is None:
         raise NHLoraError(unsupported)
-    weights = _converted(load_file(cached_file(name, SAFE_WEIGHTS_NAME, revision=revision)))
+    weights = _converted(checkpoint)
+    sizing = (
+        "embeddings.patch_embeddings.projection.weight",
+        "embeddings.position_embeddings",
+        "layers.0.mlp.fc1.weight",
+    )
+    require_whole(name, [key for key in sizing if key not in weights], [])
     try:
         width, _, _, patch = weights["embeddings.patch_embeddings.projection.weight"].shape
         config = ViTConfig(
             hidden_size=width,
-            num_hidden_layers=sum(key.endswith("mlp.fc1.weight") for key in weights),
+            num_hidden_layers=stored.get("model_args", {}).get("depth", DEPTHS[plain[1]]),
             num_attention_heads=stored.get("model_args", {}).get("num_heads", HEADS[plain[1]]),
             intermediate_size=len(weights["layers.0.mlp.fc1.weight"]),
             image_size=patch * round((weights["embeddings.position_embeddings"].shape[1] - 1) ** 0.5),
@@ -48,8 +61,11 @@ def load_timm_vit(name: str, stored: dict[str, Any], revision: str | None) -> An
         )
         with torch.device("meta"):
             model = ViTModel(config, add_pooling_layer=False)
+        shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
+        misshapen = [key for key in shapes if key in weights and weights[key].shape != shapes[key]]
+        require_whole(name, shapes.keys() - weights.keys(), misshapen)
         model.load_state_dict(weights, assign=True)
-    except (KeyError, RuntimeError) as error:
+    except (IndexError, RuntimeError) as error:
         raise NHLoraError(unsupported) from error
     require(config.hidden_size % config.num_attention_heads == 0, unsupported)
     return model.eval()

@@ -102,6 +102,7 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("source", type=expand_home, help="a run folder or an adapter folder")
     sub.add_argument("repo", help="user/repo")
     sub.add_argument("--public", action="store_true", help="make a new repository public")
+    sub.add_argument("--license", help="for the card, such as apache-2.0; a first card takes the base model's")
     return parser
 
 

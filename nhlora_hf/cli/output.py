@@ -108,6 +108,9 @@ def show_inspection(found: dict[str, Any]) -> None:
     say(f"base model: {found['base_model']}")
     say(f"fingerprint: {found['fingerprint']}")
     table("Classes", ["id", "name"], [[number, name] for name, number in found["classes"].items()])
+    if not tasks:  # offline, with the log on the Hub
+        say(f"shared rank: {found['shared_rank']}; slot ranks by block: {found['slot_ranks']}")
+        return
     rows = [[task["task"], len(task["classes"]), task["images"], what_was_done(task)] for task in tasks]
     table("Tasks", ["task", "classes", "images", "what was done"], rows)
     columns = ["block", "ranks", "usage", "dead"]

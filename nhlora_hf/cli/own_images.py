@@ -58,6 +58,8 @@ def learn(options: argparse.Namespace, flags: list[str]) -> int:
     if keys.unlabeled:
         say("nothing could be checked without labels: use `evaluate --against` on a few labelled images")
     say(f"planner: {what_was_done(entry)}")
+    if "base_model" in model and Path(model["base_model"]).expanduser().is_dir():
+        say("adapter_config.json names the base model by its whole path, which `nhlora push` leaves out")
     say(f"saved {training['output_dir']}: {len(classifier.classes)} classes, {entry['new_classes']} of them new")
     return 0
 
@@ -147,6 +149,6 @@ def export(options: argparse.Namespace) -> int:
 
 
 def push(options: argparse.Namespace) -> int:
-    tags = publish.push(options.source, options.repo, private=not options.public)
+    tags = publish.push(options.source, options.repo, private=not options.public, license=options.license)
     say(f"published {', '.join(tags)} to {options.repo}" if tags else f"{options.repo} already has every task")
     return 0

@@ -19,8 +19,8 @@ from nhlora_hf.data.sheets import SHEET_SUFFIXES
 from nhlora_hf.data.splits import Reading, first_labelled, matching_splits
 from nhlora_hf.data.tables import holds_images, image_tables, read_parquet, read_saved, saved_folders
 from nhlora_hf.data.tree import File, Folder, open_path, warn_of_sidecars
-from nhlora_hf.errors import NHLoraError, first_line, require, require_known
-from nhlora_hf.locations import require_hub_id
+from nhlora_hf.errors import NHLoraError, require, require_known
+from nhlora_hf.locations import hub_failure, require_hub_id
 
 
 class Splits(Mapping[str, Any]):
@@ -89,10 +89,8 @@ def _from_hub(name: str) -> Any:
     try:
         return datasets.load_dataset(name)
     except Exception as error:
-        raise NHLoraError(
-            f"{name} is no folder, and could not be loaded from the Hub ({first_line(error)}); check the name, "
-            "or give a local folder"
-        ) from error
+        failure = hub_failure(error, "check the name, or give a local folder")
+        raise NHLoraError(f"{name} is no folder, and could not be loaded from the Hub: {failure}") from error
 
 
 def load_splits(source: str | Path, skip_unreadable: bool = False, unlabeled: bool = False) -> Splits:

@@ -16,7 +16,7 @@ REPEATS = ("seed", "data_seed", *ORDERS)
 # Runs that differ in these faced different problems, and get different tables.
 PROTOCOL = (
     "dataset task_column eval_split validation_fraction num_tasks num_classes first_task_classes max_train_per_class "
-    "max_eval_per_class same_classes base_model base_revision base_fingerprint preprocessing data"
+    "max_eval_per_class same_classes base_model base_fingerprint preprocessing data"
 )
 HEAD = "method_args.head"
 

@@ -143,6 +143,7 @@ def _read(file: Path) -> Iterator[Run]:
     require(matches(results, _Results) and results["tasks"], damaged)
     tasks, start = results["tasks"], results.get("start_fingerprint")
     settings = _flat({"method": "nhlora", "start": start} | results["config"] | {"versions": results["versions"]})
+    settings.pop("base_revision", None)  # the fingerprint tells bases apart, and two commits may have the same weights
     readouts = {key: results[key] for key in [TASK_IL] if key in results} | results.get("probes", {})
 
     def run(scores: dict[str, Any], own: list[dict[str, Any]], head: str | None) -> Run:

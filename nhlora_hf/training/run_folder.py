@@ -18,6 +18,7 @@ from nhlora_hf.errors import NHLoraError, require
 from nhlora_hf.evaluation.metrics import summarise
 from nhlora_hf.evaluation.probes import probe_results
 from nhlora_hf.evaluation.task_probes import TASK_IL
+from nhlora_hf.hub.delivery import SYSTEM_FILES
 from nhlora_hf.hub.folder import read_tensors, task_name, write_whole
 
 RESULTS_NAME = "results.json"
@@ -36,7 +37,7 @@ class RunFolder:
     """Every process keeps the same record, and the main one writes it."""
 
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
+        self.path = Path(path).expanduser()
         self.config: dict[str, Any] = {}
         self.tasks: list[dict[str, Any]] = []
         self.pending: dict[str, Any] | None = None  # the task that the checkpoints belong to
@@ -73,14 +74,21 @@ class RunFolder:
             lock.release()
 
     def open(self, config: dict[str, Any], start: str | None, resume: bool) -> None:
-        """Start a new record, or with `resume` take up the one that is there."""
+        """Start a new record, or with `resume` take up the one that is there.
+
+        Args:
+            config: The resolved settings.
+            start: The fingerprint of the adapter in hand.
+            resume: Whether to take up an existing record.
+        """
         config = json.loads(json.dumps(config))
         stored = on_main_process(lambda: self._stored(resume))
         if stored is None:
             self.config, self.start = config, start
             return
         require(stored["version"] <= RESULTS_VERSION, f"{self.path} was written by a newer release; upgrade nhlora-hf")
-        changes = "; ".join(_differences(stored["config"], config))
+        # The base's fingerprint decides: a commit that changed no weight, or was not recorded, is the same base.
+        changes = "; ".join(_differences(stored["config"] | {"base_revision": config.get("base_revision")}, config))
         require(not changes, f"cannot resume {self.path}: {changes}. Restore that, or choose another output_dir")
         own = [stored["start_fingerprint"], *(task["fingerprint"] for task in stored["tasks"])]
         require(start in own, f"cannot resume {self.path}: it began with adapter {own[0]}, and this one is {start}")
@@ -101,7 +109,7 @@ class RunFolder:
     def _stored(self, resume: bool) -> dict[str, Any] | None:
         text = self._read()
         if text is None:
-            used = [entry for entry in self.path.iterdir() if not entry.name.startswith(".")]
+            used = [entry for entry in self.path.iterdir() if not entry.name.startswith((".", *SYSTEM_FILES))]
             require(not used, f"{self.path} is not empty and holds no run; choose another output_dir")
             return None
         require(resume, f"{self.path} already holds a run; pass --resume true, or choose another output_dir")

@@ -15,6 +15,7 @@ from nhlora_hf.errors import NHLoraError, TrainingInterruptedError, require, sho
 from nhlora_hf.evaluation.efficiency import slot_changes
 from nhlora_hf.evaluation.task_probes import TASK_IL, TaskProbes
 from nhlora_hf.evaluation.task_tests import TaskTests
+from nhlora_hf.hub.folder import require_storable
 from nhlora_hf.hub.publish import push
 from nhlora_hf.training.arguments import ContinualArguments
 from nhlora_hf.training.base_lesson import Transform, task_seed
@@ -141,6 +142,7 @@ class ContinualTrainer(StepTrainer):
         number, before, sizes = learner.task_index + 1, learner.snapshot(), learner.sizes()
         untaught = sorted(set(task.test.classes if task.test else []) - {*learner.classes, *task.classes})
         require(not untaught, f"the test set has classes that no task has taught: {shortlist(untaught)}")
+        require_storable(list(dict.fromkeys([*learner.classes, *task.classes])), self.processing_class)
         run.pending = {"task": number, "data_fingerprint": task.train.fingerprint}
         run.write("running")
         self._tests.put(self._position, task.test)

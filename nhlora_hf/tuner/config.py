@@ -1,14 +1,17 @@
 """`NHLoraConfig`: the method's options, and the live structure of one adapter."""
 
 import enum
+import json
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from peft import PeftConfig
+from peft.utils import CONFIG_NAME
 
 from nhlora_hf.errors import require, require_known
 from nhlora_hf.fields import check_range, check_type, check_types
+from nhlora_hf.locations import locate_base
 from nhlora_hf.tuner.state import ContinualState, StateSource
 
 FORMAT_VERSION = 2
@@ -142,6 +145,8 @@ class NHLoraConfig(PeftConfig):
         self._check_options()
         self._check_structure()
         self.state_source = StateSource(ContinualState())
+        if isinstance(base := self.base_model_name_or_path, str):  # here, as `AutoPeftModel` calls nothing else of ours
+            self.base_model_name_or_path = locate_base(base, self.base_fingerprint)
 
     def _check_options(self) -> None:
         check_range(self, "r_max", 1, 256)
@@ -210,6 +215,10 @@ class NHLoraConfig(PeftConfig):
     # PEFT hands the folder only to the config, so the continual state travels with it.
     def save_pretrained(self, save_directory: str, **kwargs: Any) -> None:
         super().save_pretrained(save_directory, **kwargs)
+        path = Path(save_directory, CONFIG_NAME)
+        stored = json.loads(path.read_bytes())
+        del stored["task_type"]  # the Hub warns of a null one
+        path.write_bytes(json.dumps(stored, indent=2).encode())
         if self.task_index and (state := self.state_source.get()) is not None:
             state.save(Path(save_directory))
 

@@ -1,12 +1,14 @@
 """`continual_state.safetensors`: what only further learning needs. The tuner carries it without reading it."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+import torch
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import RemoteEntryNotFoundError
 from safetensors import SafetensorError, safe_open
@@ -15,9 +17,16 @@ from torch import Tensor
 
 from nhlora_hf.errors import NHLoraError, require
 from nhlora_hf.fields import matches
+from nhlora_hf.locations import hub_failure
 from nhlora_hf.tuner.log import TaskRecord
 
 STATE_NAME = "continual_state.safetensors"
+LOG_KEY = "log"
+MAX_HEADER_LOG_BYTES = 95_000_000  # safetensors reads no header over 100 MB
+
+
+class StateUnreachableError(NHLoraError):
+    """The state is on the Hub, which cannot be reached or refuses."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +37,16 @@ class ContinualState:
     log: list[dict[str, Any]] = field(default_factory=list)
 
     def save(self, folder: Path) -> None:
-        save_file(self.tensors, folder / STATE_NAME, metadata={"log": json.dumps(self.log)})
+        """Write the state. The log goes in the file's header while it fits there, and else in a tensor.
+
+        Args:
+            folder: The adapter's folder.
+        """
+        text = json.dumps(self.log)
+        if len(json.dumps(text)) <= MAX_HEADER_LOG_BYTES:  # the header is JSON too, and escapes it again
+            save_file(self.tensors, folder / STATE_NAME, metadata={LOG_KEY: text})
+        else:
+            save_file(self.tensors | {LOG_KEY: log_tensor(self.log)}, folder / STATE_NAME)
 
 
 class StateSource:
@@ -52,21 +70,53 @@ class StateSource:
         return self
 
 
+def log_tensor(log: list[Any]) -> Tensor:
+    """A log as the bytes of its JSON, to be stored under `LOG_KEY`.
+
+    Args:
+        log: The record of each task.
+    """
+    return torch.frombuffer(bytearray(json.dumps(log).encode()), dtype=torch.uint8)
+
+
+def read_log(path: Path) -> list[dict[str, Any]]:
+    """The log of tasks alone, from a file's header or its tensor.
+
+    Args:
+        path: A safetensors file.
+    """
+    with _opened(path) as file:
+        stored_as_tensor = LOG_KEY in file.keys()  # noqa: SIM118
+        log = json.loads(file.get_tensor(LOG_KEY).numpy().tobytes() if stored_as_tensor else file.metadata()[LOG_KEY])
+        require(matches(log, list[TaskRecord]), "its log of tasks is malformed")
+        return log
+
+
 def _download(repo: str, subfolder: str | None, hub_options: dict[str, Any]) -> ContinualState | None:
     try:
-        return _read(Path(hf_hub_download(repo, STATE_NAME, subfolder=subfolder, **hub_options)))
+        path = hf_hub_download(repo, STATE_NAME, subfolder=subfolder, **hub_options)
     except RemoteEntryNotFoundError:
         return None
+    except Exception as error:
+        failure = hub_failure(error, "try again when the Hub can be reached")
+        raise StateUnreachableError(
+            f"cannot fetch {STATE_NAME} of {repo}, which prediction does without: {failure}"
+        ) from error
+    return _read(Path(path))
 
 
 def _read(path: Path) -> ContinualState | None:
     if not path.is_file():
         return None
+    with _opened(path) as file:
+        tensors = {name: file.get_tensor(name).clone() for name in file.keys() if name != LOG_KEY}  # noqa: SIM118
+    return ContinualState(tensors, read_log(path))
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     try:
         with safe_open(path, "pt") as file:
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-            log = json.loads(file.metadata()["log"])
-        require(matches(log, list[TaskRecord]), "its log of tasks is malformed")
-        return ContinualState(tensors, log)
-    except (SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
+            yield file
+    except (SafetensorError, FileNotFoundError, KeyError, TypeError, ValueError, RecursionError) as error:
         raise NHLoraError(f"{path} is damaged ({error}); copy or download the adapter again") from error

@@ -79,7 +79,8 @@ def test_a_damaged_state_stops_learning_but_not_prediction(cli, adapter_copy, tm
         del log[0]["decisions"]
     save_file(tensors, adapter_copy / STATE, {"log": json.dumps(7 if harm == "log" else log)})
     photos = tiny.write_folder(tmp_path / "photos", ["green 0"], 2)
-    assert STATE in refusal(cli("learn", photos, "--adapter", adapter_copy, "--output_dir", tmp_path / "new"))
+    outcome = cli("learn", photos, "--adapter", adapter_copy, "--output_dir", tmp_path / "new")
+    assert STATE in refusal(outcome._replace(out=""))  # what was found is said first
     assert cli("predict", adapter_copy, photos).status == 0
 
 

@@ -5,9 +5,12 @@ import hashlib
 import json
 import re
 import threading
+import uuid
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
+
+import yaml
 
 REPO = r"([^/]+/[^/]+)"
 
@@ -25,6 +28,12 @@ class Repo:
     def files(self, revision):
         return self.commits[self.resolve(revision)]
 
+    def commit(self, changes, branch="main"):
+        sha = hashlib.sha1(f"{self.resolve(branch)}{changes}".encode()).hexdigest()
+        self.commits[sha] = self.files(branch) | changes
+        self.branches[branch] = sha
+        return sha
+
 
 class Handler(BaseHTTPRequestHandler):
     def log_message(self, *args):
@@ -33,7 +42,8 @@ class Handler(BaseHTTPRequestHandler):
     def reply(self, content, status=200, headers=None):
         body = content if isinstance(content, bytes) else json.dumps(content).encode()
         self.send_response(status)
-        for key, value in {"Content-Length": str(len(body)), **(headers or {})}.items():
+        standard = {"Content-Length": str(len(body)), "X-Request-Id": f"Root=1-{uuid.uuid4().hex}"}
+        for key, value in (standard | (headers or {})).items():
             self.send_header(key, value)
         self.end_headers()
         if self.command != "HEAD":
@@ -46,8 +56,8 @@ class Handler(BaseHTTPRequestHandler):
         path = unquote(urlsplit(self.path).path)
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.requests.append(f"{self.command} {path}")
-        if self.server.refuse(f"{self.command} {path}"):
-            return self.reply({"error": "the stand-in refuses"}, 400)
+        if status := self.server.refuse(f"{self.command} {path}"):  # True, or a status
+            return self.reply({"error": "the stand-in refuses"}, 400 if status is True else status)
         if path == "/api/validate-yaml":
             return self.reply({})
         if path == "/api/repos/create":
@@ -83,12 +93,11 @@ class Handler(BaseHTTPRequestHandler):
         self.reply({"files": [{"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in files]})
 
     def on_commit(self):
-        files = dict(self.repo.files(self.revision))
-        for line in map(json.loads, self.body.splitlines()):
-            if line["key"] == "file":
-                files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
-        sha = hashlib.sha1(self.repo.resolve(self.revision).encode() + self.body).hexdigest()
-        self.repo.commits[sha], self.repo.branches[self.revision] = files, sha
+        header, *lines = (json.loads(line)["value"] for line in self.body.splitlines())
+        if header.get("parentCommit") not in (None, self.repo.resolve(self.revision)):
+            self.reply({"error": "A commit has happened since. Please refresh and try again."}, 412)
+            return
+        sha = self.repo.commit({line["path"]: base64.b64decode(line["content"]) for line in lines}, self.revision)
         self.reply({"commitOid": sha, "commitUrl": f"{self.server.url}/{self.name}/commit/{sha}"})
 
     def on_tag(self):
@@ -103,7 +112,10 @@ class Handler(BaseHTTPRequestHandler):
 
     def on_revision(self):
         siblings = [{"rfilename": name} for name in self.repo.files(self.revision)]
-        self.reply({"id": self.name, "sha": self.repo.resolve(self.revision), "siblings": siblings})
+        info = {"id": self.name, "sha": self.repo.resolve(self.revision), "siblings": siblings}
+        if header := re.match(rb"---\n(.*?)\n---", self.repo.files(self.revision).get("README.md", b""), re.S):
+            info["cardData"] = yaml.safe_load(header[1])
+        self.reply(info)
 
     def on_tree(self):
         files = self.repo.files(self.revision).items()
@@ -123,6 +135,10 @@ class HubServer(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.reset()
         threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def upload(self, name, files):
+        """A commit by someone else, as from the Hub's own pages."""
+        return self.repos.setdefault(name, Repo(private=False)).commit(files)
 
     def reset(self):
         self.repos, self.requests, self.refuse = {}, [], lambda request: False
