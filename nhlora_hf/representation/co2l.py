@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from nhlora_hf.data.examples import Examples
-from nhlora_hf.data.feed import Feed, balanced_sample
+from nhlora_hf.data.feed import Feed, as_rgb, balanced_sample
 from nhlora_hf.distributed import gather
 from nhlora_hf.fields import check_range
 from nhlora_hf.representation.lesson import ViewLesson
@@ -55,7 +55,8 @@ class Co2LLesson(ViewLesson):
         earlier = len(self.method.log)
         kept = balanced_sample(replay["rows"], size * earlier // (earlier + 1)) if replay else torch.arange(0)
         chosen = self.feed.balanced_sample(size - len(kept))
-        images = torch.stack([self.views.whole(self.task.train.image(index)) for index in chosen.tolist()])
+        pictures = (as_rgb(self.feed.processor, self.task.train.image(index)) for index in chosen.tolist())
+        images = torch.stack([self.views.whole(picture) for picture in pictures])
         for name, part in [("images", images), ("rows", self.rows.cpu()[self.feed.labels[chosen]])]:
             replay[name] = torch.cat([replay.get(name, part)[kept], part])
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from nhlora_hf.data.examples import Examples
-from nhlora_hf.data.feed import Feed, preprocess
+from nhlora_hf.data.feed import Feed, as_rgb, preprocess
 from nhlora_hf.distributed import sum_over_processes
 from nhlora_hf.errors import NHLoraError, require
 
@@ -38,7 +38,7 @@ class TrainingItems(Dataset[dict[str, Any]]):
             raise NHLoraError("this task has ended, and its images are gone")
         if isinstance(self.source, Tensor):
             return item | {"prefix": self.source[index]}
-        image = self.source.image(index)
+        image = as_rgb(self.processor, self.source.image(index))
         view = self.transform(image) if self.transform else image
         return item | {"pixel_values": view if isinstance(view, Tensor) else preprocess(self.processor, view)}
 

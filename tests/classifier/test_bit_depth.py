@@ -113,3 +113,15 @@ def test_pipeline_agrees_on_8_bit_files_and_clips_16_bit_ones_as_the_guide_says(
     piped = [answers[0]["score"] for answers in pipeline("image-classification", str(run / "task-003"))(files)]
     assert sixteen == pytest.approx(eight, abs=1e-5) != white
     assert piped == pytest.approx([eight, white], abs=1e-5)
+
+
+@pytest.mark.parametrize("words", [["--augmentation", "crop_flip"], ["--method", "co2l"]], ids=lambda words: words[1])
+def test_augmentations_and_replay_see_deep_images_as_8_bit_ones(cli, base, tmp_path, words):
+    keys = tiny.TRAINING | {"base_model": base, "num_tasks": 1, "validation_fraction": 0.25, "max_steps": 1}
+    (tmp_path / "keys.yaml").write_text(json.dumps(keys | {"layers_to_transform": [1, 2]}))
+    for bits in (8, 16):  # files of these two depths are sorted alike
+        data = scans(tmp_path / f"scans-{bits}", bits, count=8)
+        outcome = cli("train", tmp_path / "keys.yaml", "--dataset", data, "--output_dir", tmp_path / str(bits), *words)
+        assert outcome.status == 0, outcome.err
+    eight = stored_tensors(tmp_path / "8")
+    assert eight and not tiny.differing(eight, stored_tensors(tmp_path / "16"))
