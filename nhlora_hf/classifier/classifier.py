@@ -1,7 +1,7 @@
 """`Classifier`: a published adapter with its backbone and preprocessing, for people with folders of photos."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -29,7 +29,9 @@ from nhlora_hf.data.bit_depth import bits_used, warn_of_misfit, with_bit_depth
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.feed import preprocess, require_rgb
 from nhlora_hf.data.images import CHANNELS, Source, open_image
+from nhlora_hf.data.in_memory import examples_in_memory
 from nhlora_hf.data.sources import load_examples
+from nhlora_hf.data.splits import Reading
 from nhlora_hf.data.streams import Task
 from nhlora_hf.distributed import on_main_process
 from nhlora_hf.errors import require, shortlist
@@ -214,15 +216,25 @@ class Classifier:
         return Adapter(self.model).state.log[-1]
 
     def predict(
-        self, images: Iterable[Source] | np.ndarray | torch.Tensor, *, top_k: int = 1, reject: bool = False
+        self,
+        images: Iterable[Source] | np.ndarray | torch.Tensor | datasets.Dataset | datasets.IterableDataset,
+        *,
+        top_k: int = 1,
+        reject: bool = False,
+        image_column: str | None = None,
     ) -> list[Prediction]:
         """Classify images. Several threads may call this at once.
 
         Args:
-            images: Paths, files' bytes, PIL images, arrays or tensors; or one array or tensor that is a batch.
+            images: Paths, files' bytes, PIL images, arrays or tensors; a batch as one array or tensor; or a data set.
             top_k: How many classes to give for each.
             reject: Give no label to an image unlike every class.
+            image_column: Needed when more than one column of a data set fits.
         """
+        require(not isinstance(images, Mapping), "pass a list of images or one split of a data set, not a dict")
+        if isinstance(images, datasets.Dataset | datasets.IterableDataset):
+            rows = examples_in_memory(images, Reading(image_column, unlabeled=True))
+            images = map(rows.source, range(len(rows)))
         require(not _is_one_image(images), "pass a list of images, or a batch [N, H, W, C] or [N, C, H, W]")
         require(top_k >= 1, f"top_k must be at least 1, not {top_k}")
         sources = (expand_home(image) if isinstance(image, str | Path) else image for image in images)

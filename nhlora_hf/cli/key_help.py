@@ -4,7 +4,7 @@ from nhlora_hf.classifier.base_model import DEFAULT_BASE
 
 LEARN = """\
 the round:
-  --output_dir DIR         a new or empty folder for the adapter (required)
+  --output_dir DIR         a new or empty folder for the adapter; only a dry run needs none
   --adapter A              learn on from this folder, user/repo or user/repo@task-003
   --replace                classes that return first forget what they were taught
   --unlabeled              adapt the adapter's classes to these images, and read no label

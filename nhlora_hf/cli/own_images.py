@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import tempfile
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,7 +35,7 @@ def learn(options: argparse.Namespace, flags: list[str]) -> int:
     settings = Settings.read([], flags)
     settings.require_only(LearnKeys, ModelKeys, ColumnKeys, ContinualArguments)
     keys, model, training = LearnKeys(**settings.given(LearnKeys)), settings.given(ModelKeys), settings.training()
-    require("output_dir" in training, "pass --output_dir, the folder for the new adapter")
+    require("output_dir" in training or keys.dry_run, "pass --output_dir, the folder for the new adapter")
     require(keys.adapter or not keys.unlabeled, "--unlabeled adapts the classes of an adapter; pass --adapter")
     if keys.adapter is None:
         fresh = ModelKeys(**model)
@@ -45,11 +46,13 @@ def learn(options: argparse.Namespace, flags: list[str]) -> int:
         classifier = Classifier.load(keys.adapter, base_model=model.get("base_model"))
     columns = settings.given(ColumnKeys)
     kind: dict[str, Any] = {"replace": keys.replace, "unlabeled": keys.unlabeled, "hold_back": keys.hold_back}
-    entry = classifier.learn(options.data, **kind, **columns, dry_run=keys.dry_run, **training)
     if keys.dry_run:
+        with tempfile.TemporaryDirectory() as stand_in:
+            classifier.learn(options.data, **kind, **columns, dry_run=True, **{"output_dir": stand_in} | training)
         say("dry run: nothing was trained or written")
         return 0
 
+    entry = classifier.learn(options.data, **kind, **columns, **training)
     if entry.get("held_back"):
         show_classes("On images held back from training, which were learnt afterwards", entry["held_back"])
     checked = (entry.get("held_back") or {}).get("classes", {})

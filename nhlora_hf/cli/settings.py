@@ -122,7 +122,10 @@ class Settings:
         return None if name in PRESETS else get_method(name)
 
     def require_only(self, *groups: type) -> None:
-        require_known(self.values, [key for group in groups for key in _types(group)], "config key")
+        try:
+            require_known(self.values, [key for group in groups for key in _types(group)], "config key")
+        except NHLoraError as error:
+            raise NHLoraError(f"{error} (see the command's --help)") from error
 
     def given(self, group: type) -> dict[str, Any]:
         types = _types(group)

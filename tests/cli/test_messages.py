@@ -35,10 +35,15 @@ def test_an_unknown_flag_shows_the_commands_own_usage(capsys):
     assert err.startswith("usage: nhlora predict") and "--top_k" in err
 
 
+def test_an_unknown_key_gets_the_likely_one_and_points_to_the_help(cli):
+    status, _, err = cli("learn", "photos", "--epochs", 3)
+    assert status == 1 and "did you mean 'num_train_epochs'? (see the command's --help)" in err
+
+
 @pytest.mark.parametrize(
     "line",
     [
-        "learn --adapter RUN --output_dir OUT --dry_run PHOTOS",
+        "learn --adapter RUN --dry_run PHOTOS",
         "learn --dry-run true --hold_back false --adapter=RUN PHOTOS --output_dir OUT",
         "learn --dry_run --use_cpu --adapter nowhere PHOTOS --adapter RUN --output_dir OUT",
         "train --dataset PHOTOS --method_args.r 3 --dry_run CONFIG --num_tasks 1 --class_order null",

@@ -3,6 +3,7 @@ import struct
 import zlib
 from pathlib import Path
 
+import datasets
 import numpy as np
 import pytest
 import torch
@@ -170,6 +171,14 @@ def test_predict_takes_a_batch_and_refuses_one_bare_array(run):
     for single in (batch[0], batch[0, ..., 0], torch.tensor(batch[0]).permute(2, 0, 1)):
         with pytest.raises(NHLoraError, match="pass a list"):
             classifier.predict(single)
+
+
+def test_predict_takes_a_data_set_in_the_order_of_its_rows(run):
+    classifier, data = Classifier.load(run), tiny.dataset(["red 1", "blue 1", "red 0"], 2, "probe")
+    expected = classifier.predict(list(data["image"]))
+    assert classifier.predict(data) == classifier.predict(data.to_iterable_dataset()) == expected
+    with pytest.raises(NHLoraError, match="one split"):
+        classifier.predict(datasets.DatasetDict(train=data))
 
 
 def test_a_long_list_of_damaged_files_gives_a_short_message():
