@@ -19,6 +19,7 @@ from nhlora_hf.classifier.findings import announce, findings, warn_of_near_names
 from nhlora_hf.classifier.learning import (
     began_without_bit_depth,
     finished_round,
+    in_order_begun,
     learn,
     require_same_round,
     round_arguments,
@@ -198,6 +199,7 @@ class Classifier:
         examples = load_examples(
             data, ["train"], image_column, label_column, skip_unreadable, unlabeled, first_round=first
         )
+        examples = in_order_begun(examples, args.output_dir) if args.resume else examples
         task, found = Task(examples, replace=replace, unlabeled=unlabeled), findings(examples, self.classes, unlabeled)
         if finished is not None:
             processor = require_same_round(self.model, self.processor, task, finished, folder, args.seed, bit_depth)
@@ -280,7 +282,7 @@ class Classifier:
             label_column: Likewise.
         """
         splits = [split] if split else ["test", "validation", "train"]
-        examples = load_examples(data, splits, image_column, label_column, skip_unreadable, first_round=False)
+        examples = load_examples(data, splits, image_column, label_column, skip_unreadable, scored_as=self.classes)
         warn_of_near_names(examples.classes, self.classes)
         if len(self.classes) == 1:
             logger.warning("the adapter knows one class, which is its answer to every image, so no score can be wrong")

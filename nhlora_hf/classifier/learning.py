@@ -179,6 +179,21 @@ def began_without_bit_depth(run: str) -> bool:
         return False
 
 
+def in_order_begun(examples: Examples, run: str) -> Examples:
+    """A round that began on a data set's rows in their own order must go on in that order.
+
+    Args:
+        examples: The round's images.
+        run: The round's hidden folder, which need not exist.
+    """
+    try:
+        begun = json.loads(Path(run, RESULTS_NAME).read_bytes())["config"]["data_fingerprint"]
+    except (OSError, ValueError, KeyError, TypeError):  # the trainer names a damaged record
+        return examples
+    by_row = examples.in_row_order()
+    return by_row if by_row.fingerprint == begun else examples
+
+
 def _split(examples: Examples, fraction: float, seed: int, min_train_images: int) -> tuple[Examples, Examples]:
     """Into kept and held. Fewer are held back where the rest would be too few to train on."""
     needed = min_train_images if len(examples) >= min_train_images else 0

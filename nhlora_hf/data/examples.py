@@ -122,7 +122,8 @@ class Examples:
         return [name for name in self.order if name in present]
 
     def image(self, index: int) -> Image.Image:
-        return open_image(self.source(index), self.name(index))
+        image = self._unread(self.rows[index])
+        return open_image(image.source() if isinstance(image, File) else image, self._name(image, index))
 
     def source(self, index: int) -> Any:
         """An image as `open_image` takes it: a path, a file's bytes, a PIL image or an array.
@@ -138,7 +139,9 @@ class Examples:
         Args:
             index: Its position among these examples.
         """
-        image = self._unread(self.rows[index])
+        return self._name(self._unread(self.rows[index]), index)
+
+    def _name(self, image: Any, index: int) -> str:
         if isinstance(image, File | str | Path):
             return str(image.path if isinstance(image, File) else image)
         return f"row {self.rows[index]}, of class {self.labels[index]}"
@@ -220,6 +223,18 @@ class Examples:
         readable = self.readable(skip_unreadable)
         keys = list(zip(readable.labels, readable.digests(), strict=True))
         return readable.select(sorted(range(len(keys)), key=keys.__getitem__))
+
+    def to_dataset(self) -> datasets.Dataset:
+        """The columns `image` and `label`. A file on disk stays there, unless Arrow cannot hold its name."""
+
+        def cell(index: int) -> Any:
+            source = self.source(index)
+            if isinstance(source, str) and source.isprintable():
+                return {"path": source, "bytes": None}
+            return {"path": None, "bytes": self._content(index)} if isinstance(source, str | bytes) else source
+
+        features = datasets.Features({"image": datasets.Image(), "label": datasets.Value("string")})
+        return datasets.Dataset.from_dict({"image": [*map(cell, range(len(self)))], "label": self.labels}, features)
 
     def in_row_order(self) -> Self:
         """In the order of the data's own rows, which is the one that version 0.1.0 learnt a data set in."""

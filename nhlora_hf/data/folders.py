@@ -4,8 +4,9 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
+from nhlora_hf.data.columns import class_name
 from nhlora_hf.data.examples import UNLABELED, Examples
-from nhlora_hf.data.splits import SPLITS, USUAL, NoLabelsError, split_in, words
+from nhlora_hf.data.splits import SPLITS, USUAL, NoLabelsError, Reading, split_in, words
 from nhlora_hf.data.tree import File, Folder, warn_of_sidecars
 from nhlora_hf.errors import require, shortlist
 
@@ -42,7 +43,7 @@ def split_folders(root: Folder) -> dict[str | None, Folder]:
     Args:
         root: The data's folder.
     """
-    named = [folder for folder in root.image_folders if folder.name.lower() in SPLITS]
+    named = [folder for folder in root.image_folders if folder.name.lower() in SPLITS or _has_twin(folder, root)]
     nested = [folder for folder in named if folder.image_folders]
     others = [folder.name for folder in root.image_folders if folder not in named]
     # Among classes, one folder called `training` or `dev` is likelier a class than a split.
@@ -53,9 +54,23 @@ def split_folders(root: Folder) -> dict[str | None, Folder]:
         f"{nested[0].path} looks like a split, but {shortlist(others)} beside it like classes; move those into a "
         "split, or if it is a class, move its images out of their subfolders",
     )
-    splits: dict[str | None, Folder] = {SPLITS[folder.name.lower()]: folder for folder in named}
+    splits: dict[str | None, Folder] = {split_in(folder.name): folder for folder in named}
     require(len(splits) == len(named), f"{root.path} has two folders for one split; merge or rename them")
     return splits
+
+
+def _has_twin(folder: Folder, root: Folder) -> bool:
+    """Whether it is one of a pair such as `seg_train` and `seg_test`, of which the first holds class folders."""
+
+    def rest(each: Folder) -> list[str]:
+        return [word for word in words(each.name) if word not in SPLITS and word not in CONTAINERS]
+
+    if not split_in(folder.name):
+        return False
+    twins = {
+        split_in(each.name): each for each in root.image_folders if split_in(each.name) and rest(each) == rest(folder)
+    }
+    return len(twins) > 1 and "train" in twins and bool(twins["train"].image_folders)
 
 
 def inside_wrapper(root: Folder) -> Folder | None:
@@ -71,21 +86,22 @@ def inside_wrapper(root: Folder) -> Folder | None:
     return inner if inner is not root and wrapped and wrapped >= (1 - STRAY_SHARE) * len(root.images) else None
 
 
-def class_roots(root: Folder, first_round: bool) -> dict[str | None, Folder]:
+def class_roots(root: Folder, reading: Reading) -> dict[str | None, Folder]:
     """For each split, the folder whose subfolders are its classes.
 
     Args:
         root: The data's folder.
-        first_round: One class makes no classifier, so a lone folder of subfolders is a wrapper. Later it is a class.
+        reading: Says whether a lone folder of subfolders is a wrapper or a class.
     """
     lone = root.image_folders[0] if len(root.image_folders) == 1 else None
-    if lone and first_round and None in split_folders(root) and inside_wrapper(root):
-        return class_roots(lone, first_round)
+    if lone and reading.may_wrap(class_name(lone.name)) and None in split_folders(root) and inside_wrapper(root):
+        return class_roots(lone, reading)
     splits = split_folders(root)
     # A lone folder is a class if another split has it among several, as where only cats are tested.
     classes = {inner.name for each in splits.values() if len(each.image_folders) > 1 for inner in each.image_folders}
     for split, folder in splits.items():
-        if first_round and (inner := inside_wrapper(folder)) and folder.image_folders[0].name not in classes:
+        inner, name = inside_wrapper(folder), next((each.name for each in folder.image_folders), "")
+        if inner and name not in classes and reading.may_wrap(class_name(name)):
             splits[split] = inner
     return splits
 

@@ -20,14 +20,15 @@ from nhlora_hf.data.folders import (
     split_folders,
 )
 from nhlora_hf.data.sheet_rows import Row, image_columns, label_columns, row_splits, sheet_rows
-from nhlora_hf.data.sheets import SHEET_SUFFIXES, Sheet, read_sheet
-from nhlora_hf.data.splits import Reading, split_in, words
+from nhlora_hf.data.sheets import SHEET_SUFFIXES, WORKBOOK_SUFFIXES, Sheet, read_sheet
+from nhlora_hf.data.splits import SPLITS, Reading, split_in, words
 from nhlora_hf.data.tables import holds_images, image_tables, parquet_splits, read_parquet, saved_folders, saved_splits
 from nhlora_hf.data.tree import File, Folder, open_path, warn_of_sidecars
 from nhlora_hf.errors import NHLoraError, require, shortlist
 
 # A reader for each split, under None if there are no splits.
 Readers = Mapping[str | None, Callable[[], Examples | datasets.Dataset]]
+SHEET_WORDS = {"label", "labels", "metadata", "annotations", "targets"}  # in the name of a file of labels
 AGREEING_SHARE = 0.8  # of a sheet's rows must agree with the folders, for those to be taken as its classes
 logger = logging.getLogger(__name__)
 
@@ -113,7 +114,7 @@ def _mention_a_guess(sheet: Sheet, label_column: str | None, reading: Reading) -
 def _read_folders(root: Folder, reading: Reading) -> Readers:
     for given, own in [(reading.image_column, "image"), (reading.label_column, "label")]:
         require(given in (None, own), f"unknown column {given!r}; no label sheet in {root.path} has it")
-    roots = class_roots(root, reading.first_round)
+    roots = class_roots(root, reading)
     inside = {file for folder in roots.values() for file in folder.all_files}
     outside = [file for file in root.all_files if file not in inside]
     return {name: partial(read_class_folders, own, outside, reading.skip_unreadable) for name, own in roots.items()}
@@ -132,48 +133,64 @@ class _Found:
     def rank(self) -> tuple[bool, bool]:
         return any(row.files and row.labels for row in self.rows), not self.guessed
 
+    @property
+    def splits(self) -> set[str]:
+        return {row.split for row in self.rows if row.split}
+
+
+@dataclass(frozen=True)
+class _Failed:
+    error: NHLoraError
+    likely: bool  # its name or its columns say that it was meant as the labels
+
 
 def _sheet_files(folder: Folder, split: str | None = None) -> Iterator[tuple[File, str | None]]:
     """The sheets outside any class folder, each with the split that its name or its folder mentions."""
     for file in folder.files:
-        if file.suffix in SHEET_SUFFIXES and "submission" not in "".join(
-            words(file.path.stem)
-        ):  # its labels are dummies
+        has_dummy_labels = "submission" in file.path.stem.lower()
+        if file.suffix in SHEET_SUFFIXES + WORKBOOK_SUFFIXES and not has_dummy_labels:
             yield file, split or split_in(file.path.stem)
     for inner in folder.folders:
         if not inner.images or is_container(inner.name) or len(folder.image_folders) == 1:
             yield from _sheet_files(inner, split or container_split(inner.name))
 
 
-def _find_sheets(finder: Finder, reading: Reading) -> tuple[list[_Found], list[NHLoraError]]:
+def _find_sheets(finder: Finder, reading: Reading) -> tuple[list[_Found], list[_Failed]]:
     """The sheets most likely to be the labels, and why others that may have been meant cannot be read."""
-    found, errors = [], []
+    found, failed = [], []
     for file, split in _sheet_files(finder.root):
+        likely = any(word in SHEET_WORDS or word in SPLITS for word in words(file.path.stem))
         try:
             sheet = read_sheet(file)
             if not (fitting := image_columns(sheet, finder, reading)):
+                require(not likely, f"{file.path} has no column that names images; give it one called file")
                 continue
-            images = _one_column(sheet, fitting, "image_column")
+            likely, images = True, _one_column(sheet, fitting, "image_column")
             if fitting := label_columns(sheet, images, reading):
                 labels = _one_column(sheet, fitting, "label_column")
                 rows = sheet_rows(sheet, finder, (images, labels), split, reading)
                 found.append(_Found(sheet, labels, rows, _is_guess(labels, reading)))
+            else:
+                require(split not in (None, "train"), f"{file.path} has no column of labels; give it one called label")
         except NHLoraError as error:
-            errors.append(error)
-    best = max((each.rank for each in found), default=None)
-    titles = {each.label_column for each in found if each.rank == best}
-    # A sheet like the best whose files are all missing is kept, so that they are named.
-    return [each for each in found if each.rank == best or (each.label_column in titles and _has_split(each))], errors
+            failed.append(_Failed(error, likely))
+    return _likeliest(found), failed
 
 
-def _has_split(found: _Found) -> bool:
-    return any(row.split for row in found.rows)
+def _likeliest(found: list[_Found]) -> list[_Found]:
+    """The best, the best for training, and those like them for other splits, so that missing files are named."""
+    best = []
+    for rivals in (found, [each for each in found if "train" in each.splits]):
+        top = max((each.rank for each in rivals), default=None)
+        best += [each for each in rivals if each.rank == top]
+    titles, chosen = {each.label_column for each in best}, {each.sheet.file for each in best}
+    return [each for each in found if each.sheet.file in chosen or (each.label_column in titles and each.splits)]
 
 
-def _folder_labels(root: Folder, first_round: bool) -> dict[str, str]:
+def _folder_labels(root: Folder, reading: Reading) -> dict[str, str]:
     """The class that each file would have by its folder."""
     try:
-        folders = [inner for own in class_roots(root, first_round).values() for inner in own.image_folders]
+        folders = [inner for own in class_roots(root, reading).values() for inner in own.image_folders]
     except NHLoraError:
         return {}
     return {file.key: class_name(folder.name) for folder in folders for file in folder.images}
@@ -182,17 +199,20 @@ def _folder_labels(root: Folder, first_round: bool) -> dict[str, str]:
 def _read_found_sheets(root: Folder, reading: Reading) -> Readers | None:
     """Readers for the sheets beside the images, unless there are none or the folders are the classes."""
     finder = Finder(root)
-    sheets, errors = _find_sheets(finder, reading)
-    if not sheets and not errors:
+    sheets, failed = _find_sheets(finder, reading)
+    if not sheets and not failed:
         return None
-    by_folder = _folder_labels(root, reading.first_round)
-    if errors and not sheets and all(map(is_container, set(by_folder.values()))):
-        raise errors[0]
-    if errors:
-        logger.warning("passed over a sheet: %s", shortlist(list(map(str, errors)), 2))
+    by_folder = _folder_labels(root, reading)
+    classes, failed = set(by_folder.values()), sorted(failed, key=lambda each: not each.likely)
+    if failed and not sheets:
+        lone = len(classes) == 1 and reading.may_wrap(*classes)
+        if all(map(is_container, classes)) or (lone and failed[0].likely):
+            raise failed[0].error
+    if failed:
+        logger.warning("passed over a sheet: %s", shortlist([str(each.error) for each in failed], 2))
     if not sheets or not _sheets_are_meant(sheets, by_folder, root, reading):
         return None
-    for each in sheets[:1]:
+    for each in sheets:
         _mention_a_guess(each.sheet, each.label_column, reading)
     used = {each.sheet.file for each in sheets}
     warn_of_sidecars(file for file in root.all_files if file not in used)
@@ -203,7 +223,13 @@ def _read_found_sheets(root: Folder, reading: Reading) -> Readers | None:
 def _with_split_folders(splits: Readers, root: Folder, reading: Reading) -> Readers:
     """A split that no sheet covers may have class folders instead."""
     named = {container_split(folder.name): folder for folder in root.image_folders if container_split(folder.name)}
-    by_folder = {split: partial(read_class_folders, own, [], reading.skip_unreadable) for split, own in named.items()}
+
+    def read(folder: Folder) -> Examples:
+        while len(folder.image_folders) == 1 and is_container(folder.image_folders[0].name):
+            folder = folder.image_folders[0]
+        return read_class_folders(folder, [], reading.skip_unreadable)
+
+    by_folder = {split: partial(read, own) for split, own in named.items()}
     return splits if None in splits else by_folder | dict(splits)
 
 
@@ -219,7 +245,7 @@ def _sheets_are_meant(sheets: list[_Found], by_folder: dict[str, str], root: Fol
     classes = sorted(name for name in set(by_folder.values()) if not is_container(name))
     unsure = sheets[0].guessed or not rows
     mostly = bool(pairs) and agreeing >= AGREEING_SHARE * len(rows)
-    if not mostly and (not classes or (len(classes) == 1 and (reading.first_round or not unsure))):
+    if not mostly and (not classes or (len(classes) == 1 and (reading.may_wrap(classes[0]) or not unsure))):
         return True
     if not pairs and any(row.split for row in rows):  # they label one split, and folders another
         return True

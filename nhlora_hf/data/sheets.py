@@ -18,6 +18,7 @@ from nhlora_hf.data.tree import File
 from nhlora_hf.errors import NHLoraError, first_line, require
 
 SHEET_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
+WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".ods")
 MAX_SHEET_BYTES = 2**28
 HEADER_ROWS = 30  # how far down the header may be
 SURPLUS = ""  # the key of the cells to the right of the header's last
@@ -40,6 +41,7 @@ def read_sheet(file: File) -> Sheet:
     Args:
         file: One with a suffix from `SHEET_SUFFIXES`.
     """
+    require(file.suffix not in WORKBOOK_SUFFIXES, f"{file.path} is a workbook; save its labels as CSV UTF-8")
     try:
         if file.suffix == ".parquet":
             return Sheet(file, [(f"row {n}", row) for n, row in enumerate(open_parquet(file).read().to_pylist())])

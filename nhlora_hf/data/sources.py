@@ -1,6 +1,6 @@
 """The one way in: from whatever a user hands over to `Examples`, or to a list of images to predict."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from os import PathLike
@@ -23,11 +23,8 @@ from nhlora_hf.errors import NHLoraError, require, require_known
 from nhlora_hf.locations import hub_failure, require_hub_id
 
 
-class Splits(Mapping[str, Any]):
-    """Data of any kind by split, each read when it is first used. Data without splits has the one key `train`.
-
-    A value is a `datasets.Dataset` where the data is a table, and `Examples` where it is files.
-    """
+class Splits(Mapping[str, datasets.Dataset]):
+    """Data of any kind by split, each read when it is first used. Data without splits has the one key `train`."""
 
     def __init__(self, data: Any, reading: Reading) -> None:
         self._data, self._reading = data, reading
@@ -47,7 +44,11 @@ class Splits(Mapping[str, Any]):
         parts = {str(name): part for name, part in data.items()} if has_splits(data) else {None: data}
         return {name: partial(lambda part: part, part) for name, part in parts.items()}
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> datasets.Dataset:
+        part = self._part(name)
+        return part if isinstance(part, datasets.Dataset) else self.examples(name).to_dataset()
+
+    def _part(self, name: str) -> Any:
         return self._readers[None if name == "train" and None in self._readers else name]()
 
     def __contains__(self, name: object) -> bool:
@@ -65,7 +66,7 @@ class Splits(Mapping[str, Any]):
         Args:
             name: One of the keys.
         """
-        part = self[name]
+        part = self._part(name)
         if isinstance(part, str | PathLike):  # as in {"train": "photos", "test": "checks"}
             return replace(Splits(part, self._reading).first([name, "train"]), split=name)
         return replace(examples_in_memory(part, self._reading), split=None if None in self._readers else name)
@@ -113,6 +114,7 @@ def load_examples(
     unlabeled: bool = False,
     *,
     first_round: bool = True,
+    scored_as: Collection[str] | None = None,
 ) -> Examples:
     """One split, with every image known to be readable, in an order that depends only on the classes and the pixels.
 
@@ -124,8 +126,9 @@ def load_examples(
         skip_unreadable: Leave out images that are missing or cannot be decoded, instead of refusing them.
         unlabeled: Read no labels.
         first_round: No class is known yet, so a lone folder of subfolders is a wrapper and not one new class.
+        scored_as: The classes that the images are to be scored against. A lone folder of another name is a wrapper.
     """
-    reading = Reading(image_column, label_column, skip_unreadable, unlabeled, first_round)
+    reading = Reading(image_column, label_column, skip_unreadable, unlabeled, first_round, scored_as)
     return Splits(data, reading).first(splits).canonical(skip_unreadable)
 
 

@@ -27,7 +27,16 @@ class Reading:
     skip_unreadable: bool = False
     unlabeled: bool = False
     first_round: bool = True
+    scored_as: Collection[str] | None = None
     task_column: str | None = None
+
+    def may_wrap(self, name: str) -> bool:
+        """Whether a lone folder cannot be meant as a class: one class makes no classifier, and a new one has no score.
+
+        Args:
+            name: The class that it would be.
+        """
+        return self.first_round if self.scored_as is None else name not in self.scored_as
 
 
 def words(name: str) -> list[str]:

@@ -58,10 +58,9 @@ class Task:
             replace: Its classes forget what earlier tasks taught them.
             unlabeled: Read no label of `train`.
         """
-        tested = None
-        if test is not None:
-            tested = Splits(test, Reading(image_column, label_column, first_round=False)).first(EVALUATED)
         taught = Splits(train, Reading(image_column, label_column, unlabeled=unlabeled)).first(["train"])
+        scoring = Reading(image_column, label_column, scored_as=taught.classes)
+        tested = None if test is None else Splits(test, scoring).first(EVALUATED)
         return cls(taught, tested, name, replace, unlabeled)
 
     @property
