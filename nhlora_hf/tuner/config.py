@@ -146,7 +146,7 @@ class NHLoraConfig(PeftConfig):
         self._check_structure()
         self.state_source = StateSource(ContinualState())
         if isinstance(base := self.base_model_name_or_path, str):  # here, as `AutoPeftModel` calls nothing else of ours
-            self.base_model_name_or_path = locate_base(base, self.base_fingerprint)
+            self.base_model_name_or_path: str | None = locate_base(base, self.base_fingerprint)
 
     def _check_options(self) -> None:
         check_range(self, "r_max", 1, 256)

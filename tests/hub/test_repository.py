@@ -37,6 +37,16 @@ def test_the_owners_text_and_metadata_survive_while_the_figures_follow(hub, run,
     assert published(hub) == expected.replace("path/to/this/folder", f"{REPO}@task-003")
 
 
+def test_text_added_in_the_adapters_folder_joins_text_added_on_the_hub(hub, run, adapter_copy):
+    push(run / "task-002", REPO)
+    hub.upload(REPO, {CARD: published(hub).encode() + b"\nWritten on the Hub.\n"})
+    card = (adapter_copy / CARD).read_text(encoding="utf-8")
+    (adapter_copy / CARD).write_text(card + "\nWritten here.\n", encoding="utf-8")
+    push(adapter_copy, REPO)
+    expected = card.replace("path/to/this/folder", f"{REPO}@task-003") + "\nWritten on the Hub.\n\nWritten here.\n"
+    assert published(hub) == expected
+
+
 def test_a_card_written_before_the_first_push_is_kept(hub, run):
     hub.upload(REPO, {CARD: b"---\nlicense: mit\ntags: [plants]\n---\n# Our signs\n", ".gitattributes": b""})
     push(run, REPO)
