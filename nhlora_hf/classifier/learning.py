@@ -206,7 +206,7 @@ def _has_data(entry: dict[str, Any], task: Task, seed: int) -> bool:
     if (entry["images"], sorted(entry["classes"])) != (len(task.train), sorted(task.classes)):
         return False
     if whole := (entry.get("held_back") or {}).get("round_fingerprint"):
-        return whole == task.train.fingerprint
+        return whole == task.train.fingerprint or whole == task.train.in_row_order().fingerprint
     # A stream keeps a data set's rows in order. So did version 0.1.0, which logged only those not held back.
     parts = [task.train, task.train.in_row_order()]
     if entry.get("held_back"):

@@ -81,9 +81,8 @@ def rows_of_sheet(file: File, reading: Reading) -> tuple[list[Row], Finder]:
         file: The sheet.
         reading: The user's options. With `unlabeled`, the sheet needs no labels.
     """
-    sheet, folder = read_sheet(file), open_path(file.path.parent)
+    sheet, folder = _filled_sheet(file), open_path(file.path.parent)
     assert isinstance(folder, Folder)
-    require(sheet.records, f"{file.path} has no rows; a sheet needs one for each image, with a file and a label")
     finder = Finder(folder, (folder.path / "..", Path()))
     images = _one_column(sheet, image_columns(sheet, finder, reading), "image_column")
     labels = None if reading.unlabeled else _one_column(sheet, label_columns(sheet, images, reading), "label_column")
@@ -91,6 +90,12 @@ def rows_of_sheet(file: File, reading: Reading) -> tuple[list[Row], Finder]:
     rows = sheet_rows(sheet, finder, (images, labels), split_in(file.path.stem), reading)
     require(rows, f"{file.path} names no image in its column {images!r}")
     return rows, finder
+
+
+def _filled_sheet(file: File) -> Sheet:
+    sheet = read_sheet(file)
+    require(sheet.records, f"{file.path} has no rows; a sheet needs one for each image, with a file and a label")
+    return sheet
 
 
 def _one_column(sheet: Sheet, fitting: list[str], option: str) -> str:
@@ -161,7 +166,7 @@ def _find_sheets(finder: Finder, reading: Reading) -> tuple[list[_Found], list[_
     for file, split in _sheet_files(finder.root):
         likely = any(word in SHEET_WORDS or word in SPLITS for word in words(file.path.stem))
         try:
-            sheet = read_sheet(file)
+            sheet = _filled_sheet(file)
             if not (fitting := image_columns(sheet, finder, reading)):
                 require(not likely, f"{file.path} has no column that names images; give it one called file")
                 continue

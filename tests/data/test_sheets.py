@@ -177,7 +177,8 @@ def test_a_faulty_sheet_is_refused_with_its_cause_whether_named_or_found(tmp_pat
     [
         ("labels.csv", "file,label\n000.png,café\n".encode("cp1252"), "not UTF-8"),
         ("labels.csv", "file,ant,bee\n000.png,0,1\n001.png,0,1\n", "set label_column"),
-        ("metadata.json", "", "no column that names images"),
+        ("metadata.json", "", "has no rows"),
+        ("labels.json", '{"0": "ant", "1": "bee"}', "no column that names images"),
         ("list.csv", "file\n000.png\n001.png\n", "no column of labels"),
         ("labels.xlsx", b"PK", "CSV"),
     ],
