@@ -141,7 +141,8 @@ def _size(cell: Any) -> int:
 
 def _is_collection(value: Any) -> bool:
     sized = hasattr(value, "__len__") and hasattr(value, "__getitem__")
-    return (sized or isinstance(value, Iterable)) and not isinstance(value, str | bytes) and getattr(value, "ndim", 1)
+    single = isinstance(value, str | bytes) or getattr(value, "ndim", 1) == 0
+    return (sized or isinstance(value, Iterable)) and not single
 
 
 def _is_image(value: Any) -> bool:

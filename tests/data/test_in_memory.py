@@ -63,6 +63,11 @@ def test_a_torch_data_set_gives_its_numbers_as_names_in_their_order():
     assert content(examples) == meant(zip(IMAGES, map(str, range(12)), strict=True))
 
 
+def test_a_split_called_valid_is_scored_and_not_train():
+    examples = load(datasets.DatasetDict(train=table(), valid=table().take(2)), "test validation train")
+    assert (examples.split, content(examples)) == ("valid", meant(PAIRS[:2]))
+
+
 def test_images_alone_do_without_labels():
     assert len(load(ARRAY, unlabeled=True)) == len(load(IMAGES, unlabeled=True)) == 12
 

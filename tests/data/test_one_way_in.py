@@ -48,6 +48,23 @@ def test_the_same_60_images_give_the_same_adapter(base, tmp_path):
         assert (tiny.differing(tensors, adapters[0][0]), *rest) == ([], *adapters[0][1:])
 
 
+def test_every_command_reads_a_zipped_sheet(base, tmp_path, cli):
+    rows = write_flat(tmp_path / "data/export", shuffled(5))
+    cells = [(*row, "ab"[n % 2], "valid" if n >= 12 else "train") for n, row in enumerate(rows)]
+    write(tmp_path / "data/export/index.csv", lines("file,kind,site,split", cells, ";"))
+    data, run = shutil.make_archive(tmp_path / "data", "zip", tmp_path / "data"), tmp_path / "run"
+    options = ["--base_model", base, "--label_column", "kind", "--num_train_epochs", "1", "--use_cpu", "true"]
+    assert "found 12 images of split train" in "".join(
+        cli("learn", data, "--output_dir", run, "--dry_run", *options)[1:]
+    )
+    config = write(tmp_path / "stream.yaml", json.dumps({"dataset": data, "task_column": "site"}))
+    assert cli("train", config, "--output_dir", run, *options).status == 0
+    report = json.loads(cli("evaluate", run / "task-002", data, "--label_column", "kind", "--json").out)
+    assert (report["split"], report["images"]) == ("validation", 3)
+    answers = map(json.loads, cli("predict", run / "task-002", data, "--json").out.splitlines())
+    assert [answer["path"] for answer in answers] == [f"{data}/export/{name}" for name, _ in rows]
+
+
 def test_a_round_begun_in_row_order_resumes_and_is_recognised(base, tmp_path, monkeypatch, caplog):
     data, load_examples = table(shuffled(8)), classifier_module.load_examples
 
