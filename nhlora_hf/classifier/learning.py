@@ -205,11 +205,10 @@ def _has_data(entry: dict[str, Any], task: Task, seed: int) -> bool:
     """Whether a log entry is of these images."""
     if (entry["images"], sorted(entry["classes"])) != (len(task.train), sorted(task.classes)):
         return False
+    parts = [task.train, task.train.in_row_order()]  # the second as a stream, or version 0.1.0, learns a data set
     if whole := (entry.get("held_back") or {}).get("round_fingerprint"):
-        return whole == task.train.fingerprint or whole == task.train.in_row_order().fingerprint
-    # A stream keeps a data set's rows in order. So did version 0.1.0, which logged only those not held back.
-    parts = [task.train, task.train.in_row_order()]
-    if entry.get("held_back"):
+        return any(part.fingerprint == whole for part in parts)
+    if entry.get("held_back"):  # 0.1.0 logged only the images that it did not hold back
         seeds = {seed, ContinualArguments.seed}
         parts = [_split(part, FRACTION, own_seed, 0)[0] for part in parts for own_seed in seeds]
     return any(part.fingerprint == entry["data_fingerprint"] for part in parts)

@@ -48,7 +48,8 @@ def learn(options: argparse.Namespace, flags: list[str]) -> int:
     kind: dict[str, Any] = {"replace": keys.replace, "unlabeled": keys.unlabeled, "hold_back": keys.hold_back}
     if keys.dry_run:
         with tempfile.TemporaryDirectory() as stand_in:
-            classifier.learn(options.data, **kind, **columns, dry_run=True, **{"output_dir": stand_in} | training)
+            output_dir = training.pop("output_dir", stand_in)
+            classifier.learn(options.data, output_dir, **kind, **columns, dry_run=True, **training)
         say("dry run: nothing was trained or written")
         return 0
 
