@@ -161,9 +161,16 @@ def take_up(model: PeftModel, finished: Snapshot, args: ContinualArguments) -> N
         finished: From `finished_round`.
         args: From `round_arguments`.
     """
-    finished.config.base_model_name_or_path = Adapter(model).config.base_model_name_or_path
-    Adapter(model).restore(finished)
-    model.eval()
+    adapter = Adapter(model)
+    before = adapter.snapshot()
+    finished.config.base_model_name_or_path = adapter.config.base_model_name_or_path
+    try:
+        adapter.load(finished)
+    except BaseException:
+        adapter.restore(before)
+        raise
+    finally:
+        model.eval()
     on_main_process(lambda: shutil.rmtree(args.output_dir, ignore_errors=True))  # left by a crash just after delivery
 
 

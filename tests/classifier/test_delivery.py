@@ -1,6 +1,7 @@
 """A round that was trained is neither lost nor taught twice."""
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -105,3 +106,13 @@ def test_each_kind_of_finished_round_is_recognised_under_any_seed(run, tmp_path,
     entry = Classifier.load(run).learn(data, tmp_path, max_steps=1, seed=5, **kind)
     forbid_training(monkeypatch)
     assert Classifier.load(run).learn(data, tmp_path, resume=True, seed=6, **kind) == entry
+
+
+def test_a_finished_round_that_is_damaged_leaves_the_classifier_as_it_was(run, tmp_path):
+    data, classifier = tiny.dataset(["green 0"], 3), Classifier.load(run)
+    before = tiny.logits(classifier.model)
+    Classifier.load(run).learn(data, tmp_path)
+    shutil.copy(run / "task-001/adapter_model.safetensors", tmp_path)
+    with pytest.raises(NHLoraError):
+        classifier.learn(data, tmp_path, resume=True)
+    assert torch.equal(tiny.logits(classifier.model), before)
