@@ -7,8 +7,8 @@ from tests.support.processes import ROOT
 
 # Each may import only from those before it.
 LAYERS = (
-    "errors text fields locations distributed tuner data plasticity evaluation hub training methods baselines "
-    "representation report classifier cli __init__ __main__"
+    "errors text fields locations distributed devices tuner data plasticity evaluation hub training methods "
+    "baselines representation report classifier cli __init__ __main__"
 )
 
 
