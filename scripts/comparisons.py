@@ -5,10 +5,10 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from nhlora_hf.report.grouping import Row, group
-from nhlora_hf.report.plots import accuracy_over_tasks
-from nhlora_hf.report.runs import read_runs
-from nhlora_hf.report.tables import ACCURACY, FIGURES, Table, cell, figures_table
+from nhlora_hf.evaluation.report.grouping import Row, group
+from nhlora_hf.evaluation.report.plots import accuracy_over_tasks
+from nhlora_hf.evaluation.report.runs import read_runs
+from nhlora_hf.evaluation.report.tables import ACCURACY, FIGURES, Table, cell, figures_table
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "results"

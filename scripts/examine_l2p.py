@@ -10,21 +10,21 @@ from torch import Tensor
 
 from nhlora_hf import Classifier, class_incremental
 from nhlora_hf.data.examples import Examples
-from nhlora_hf.data.feed import Feed
+from nhlora_hf.data.feature_cache import FeatureCache
 from nhlora_hf.data.sources import load_splits
 
 
 def readouts(classifier: Classifier, examples: Examples) -> tuple[Tensor, Tensor]:
     """[images, 3, d], and the labels."""
     model: Any = classifier.model
-    feed, found = Feed(model, examples, classifier.processor, 32, 0), []
-    for batch in feed.batches():
-        inputs = model.unpack(batch.prefix)
+    cache, found = FeatureCache(model, examples, classifier.processor, 32, 0), []
+    for batch in cache.batches():
+        inputs = model.unpack(batch.hidden)
         prompts = model.prompts[model.choose(inputs.query)[1]].flatten(1, 2)
         tokens = model.backbone.through(torch.cat([prompts, inputs.tokens], dim=1), 0, model.depth)
         tokens, count = model.backbone.final_norm(tokens), prompts.shape[1]
         found.append(torch.stack([inputs.query, tokens[:, count], tokens[:, :count].mean(dim=1)], dim=1))
-    return torch.cat(found), feed.labels
+    return torch.cat(found), cache.labels
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ from pathlib import Path
 import datasets
 
 from nhlora_hf import Classifier
-from nhlora_hf.data.examples import column_values
+from nhlora_hf.data.columns import column_values
 from nhlora_hf.data.sources import load_splits
 
 

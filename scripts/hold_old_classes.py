@@ -5,6 +5,7 @@ import contextlib
 import json
 import sys
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from nhlora_hf.data.sources import load_splits
 CLASSES = 20
 
 
-def first(examples: Examples, counts: dict[str, int | None], degraded: bool = False) -> datasets.Dataset:
+def first(examples: Examples, counts: Mapping[str, int | None], degraded: bool = False) -> datasets.Dataset:
     chosen = Examples.joined([examples.of_classes([name], count) for name, count in counts.items()])
     images = [chosen.image(index) for index in range(len(chosen))]
     if degraded:
@@ -41,7 +42,7 @@ def merged(train: Examples, test: Examples, size: int, scratch: Path) -> dict[st
     """Among 20 classes, five of 10 images are each merged into one of 100. Recall before and after."""
     names, classifier = train.classes[:CLASSES], Classifier.create(image_size=size)
     merge = dict(zip(names[:5], names[-5:], strict=True))
-    counts: dict[str, int | None] = dict.fromkeys(names, 10) | dict.fromkeys(merge.values(), 100)
+    counts = dict.fromkeys(names, 10) | dict.fromkeys(merge.values(), 100)
     classifier.learn(first(train, counts), scratch / "apart")
 
     def recall(name: str, answer: str) -> float:

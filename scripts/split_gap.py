@@ -18,14 +18,13 @@ from torch import Tensor
 from nhlora_hf import Classifier, Task
 from nhlora_hf.cli.settings import Settings
 from nhlora_hf.cli.train import read_stream
-from nhlora_hf.data.feed import Feed
+from nhlora_hf.data.feature_cache import FeatureCache
 from nhlora_hf.errors import require
-from nhlora_hf.plasticity.editing import assign_rows
-from nhlora_hf.plasticity.moments import Moments
-from nhlora_hf.plasticity.prefix_gain import chosen_gain
-from nhlora_hf.plasticity.whitening import fit_whitened
+from nhlora_hf.heads.base import Head
+from nhlora_hf.heads.patch_gain import chosen_gain
+from nhlora_hf.heads.statistics import ClassStatistics
+from nhlora_hf.methods.nhlora.editing import assign_rows
 from nhlora_hf.tuner.adapter import Adapter
-from nhlora_hf.tuner.head import CosineHead
 
 # Features and head rows, in batches.
 Encoded = list[tuple[Tensor, Tensor]]
@@ -55,22 +54,22 @@ def routed_to(adapter: Adapter, slots: dict[int, int]) -> Iterator[None]:
         yield
 
 
-def encoded(adapter: Adapter, feed: Feed) -> Encoded:
-    rows = assign_rows(adapter, feed)
-    return [(batch.features(adapter.encode(batch.prefix).token), rows[batch.labels]) for batch in feed.batches()]
+def encoded(adapter: Adapter, cache: FeatureCache) -> Encoded:
+    rows = assign_rows(adapter, cache)
+    return [(batch.features(adapter.encode(batch.hidden).token), rows[batch.labels]) for batch in cache.batches()]
 
 
-def fresh_head(adapter: Adapter, taught: Encoded) -> CosineHead:
+def fresh_head(adapter: Adapter, taught: Encoded) -> Head:
     head = copy.deepcopy(adapter.head)
-    moments = Moments.empty(len(head.weight), head.weight.shape[1], adapter.device)
+    statistics = ClassStatistics.empty(len(head.weight), head.weight.shape[1], adapter.device)
     for features, rows in taught:
-        moments.add(features, rows)
-    gain = chosen_gain(adapter.state.tensors["confidence.gain_losses"], adapter.config)
-    fit_whitened(head, moments, adapter.backbone.width, adapter.config.shrinkage, gain)
+        statistics.add(features, rows)
+    gain = chosen_gain(adapter.state.tensors["confidence.gain_losses"], head.settings)
+    head.fit(statistics, gain)
     return head
 
 
-def accuracy(head: CosineHead, tested: Encoded) -> float:
+def accuracy(head: Head, tested: Encoded) -> float:
     right = torch.cat([head(features).argmax(dim=1) == rows for features, rows in tested])
     return int(right.sum()) / len(right)
 
@@ -86,10 +85,10 @@ def split_gap(classifier: Classifier, stream: list[Task]) -> dict[str, float]:
     for task, slots in zip(stream, trained_slots(log), strict=True):
         for examples, found in [(task.train, taught), (task.test, tested)]:
             if examples:
-                feed = Feed(adapter, examples, classifier.processor, 32, 2.0)
-                found[False] += (own := encoded(adapter, feed))
+                cache = FeatureCache(adapter, examples, classifier.processor, 32, 2.0)
+                found[False] += (own := encoded(adapter, cache))
                 with routed_to(adapter, slots):
-                    found[True] += encoded(adapter, feed) if any(len(b.ranks) > 1 for b in adapter.banks) else own
+                    found[True] += encoded(adapter, cache) if any(len(b.ranks) > 1 for b in adapter.banks) else own
     return {
         "as_run": accuracy(adapter.head, tested[False]),
         "fresh_statistics": accuracy(fresh_head(adapter, taught[False]), tested[False]),

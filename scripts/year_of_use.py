@@ -13,7 +13,7 @@ import datasets
 
 from nhlora_hf import Classifier
 from nhlora_hf.cli.settings import ModelKeys, Settings
-from nhlora_hf.data.examples import column_values
+from nhlora_hf.data.columns import column_values
 from nhlora_hf.data.sources import load_splits
 
 LABEL = "fine_label"

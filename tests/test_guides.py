@@ -5,6 +5,7 @@ import shlex
 import shutil
 
 import pytest
+import torch
 from transformers import Dinov2Model, ViTImageProcessorPil
 
 from nhlora_hf import Classifier, get_method
@@ -25,6 +26,7 @@ GUIDES = {
     "representation": ("runs/cassle", 4),
     "serving": ("v1", 4),
     "several-gpus": ("v1", 4),
+    "trainer": ("v2", 6),
 }
 
 
@@ -71,6 +73,14 @@ def test_the_hand_written_loop_runs_in_two_processes(desk):
     (desk / "loop.py").write_text(blocks("docs/accelerate-loop.md")[0][1])
     launch_two("loop.py", cwd=desk, ACCELERATE_USE_CPU="true")
     assert [task["images"] for task in Classifier.load("adapter").inspect()["tasks"]] == [24, 24]
+
+
+def test_the_stock_trainer_runs_in_two_processes(desk):
+    record = "\ntorch.save(model.state_dict(), f'{trainer.args.process_index}.pt')\ntrainer.accelerator.end_training()"
+    (desk / "stock.py").write_text(blocks("docs/trainer.md")[0][1] + record)
+    launch_two("stock.py", cwd=desk, ACCELERATE_USE_CPU="true")
+    assert [task["images"] for task in Classifier.load("v2").inspect()["tasks"]] == [48, 24]
+    assert not tiny.differing(torch.load("0.pt"), torch.load("1.pt"))
 
 
 def test_every_option_is_explained():

@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
-from nhlora_hf.data.pilot import CropAndFlip, centre_crop_processor, random_box
+from nhlora_hf.data.transforms import CropAndFlip, centre_crop_processor, random_box
 from tests.support import tiny
 from tests.support.processes import ROOT
 
@@ -137,7 +137,7 @@ def test_training_crops_cover_5_to_100_percent():
 
 
 def test_a_training_crop_is_mirrored_half_the_time_and_not_cropped_again(monkeypatch):
-    monkeypatch.setattr("nhlora_hf.data.pilot.random_box", lambda *size: (0, 0, *size))
+    monkeypatch.setattr("nhlora_hf.data.transforms.random_box", lambda *size: (0, 0, *size))
     torch.manual_seed(0)
     image, transform = tiny.images("red", 1)[0], CropAndFlip(centre_crop_processor(16), 16)
     plain = torch.tensor(np.array(image) / 255).permute(2, 0, 1).float()

@@ -13,14 +13,13 @@ import torch
 from peft import PeftModel, get_peft_model, set_peft_model_state_dict
 from PIL import Image
 
-from nhlora_hf.classifier.base_model import DEFAULT_BASE, load_backbone, saved_processor, whole_image_processor
-from nhlora_hf.classifier.export import export
+from nhlora_hf.backbones.loading import DEFAULT_BASE, load_backbone, whole_image_processor
 from nhlora_hf.classifier.findings import announce, findings, warn_of_near_names
 from nhlora_hf.classifier.learning import (
     began_without_bit_depth,
     finished_round,
     in_order_begun,
-    learn,
+    learning_round,
     require_same_round,
     round_arguments,
     take_up,
@@ -28,24 +27,26 @@ from nhlora_hf.classifier.learning import (
 )
 from nhlora_hf.data.bit_depth import bits_used, warn_of_misfit, with_bit_depth
 from nhlora_hf.data.examples import Examples
-from nhlora_hf.data.feed import preprocess, require_rgb
 from nhlora_hf.data.images import CHANNELS, Source, open_image
 from nhlora_hf.data.in_memory import examples_in_memory
+from nhlora_hf.data.preprocessing import preprocess, require_rgb
 from nhlora_hf.data.sources import load_examples
 from nhlora_hf.data.splits import Reading
 from nhlora_hf.data.streams import Task
 from nhlora_hf.distributed import on_main_process
 from nhlora_hf.errors import require, shortlist
 from nhlora_hf.evaluation.class_report import class_report, got_worse
-from nhlora_hf.hub.download import fetch_adapter
-from nhlora_hf.hub.folder import METHOD_CONFIG_NAME, read_snapshot, require_writable
-from nhlora_hf.methods.folder import read_method_config
-from nhlora_hf.methods.learner import MethodLearner
-from nhlora_hf.methods.method import Method
+from nhlora_hf.methods.base import Method
+from nhlora_hf.methods.nhlora.editing import edit_classes
+from nhlora_hf.methods.open_task import method_of
 from nhlora_hf.methods.registry import get_method
-from nhlora_hf.plasticity.editing import edit_classes
+from nhlora_hf.serving.export import export
+from nhlora_hf.storage.adapter_format import read_snapshot
+from nhlora_hf.storage.delivery import require_writable
+from nhlora_hf.storage.download import fetch_adapter
+from nhlora_hf.storage.folder import METHOD_CONFIG_NAME, save_model, saved_processor
+from nhlora_hf.storage.method_format import read_method_config
 from nhlora_hf.text import expand_home
-from nhlora_hf.training.learner import learner_of
 from nhlora_hf.tuner.adapter import Adapter, measuring
 from nhlora_hf.tuner.config import NHLoraConfig
 from nhlora_hf.tuner.state import StateUnreachableError
@@ -120,7 +121,7 @@ class Classifier:
 
     @property
     def classes(self) -> list[str]:
-        return list(learner_of(self.model).classes)
+        return list(method_of(self.model).classes)
 
     def _adapter(self, purpose: str) -> Adapter:
         require(not isinstance(self.model, Method), f"`{purpose}` needs an NH-LoRA adapter, and this is another method")
@@ -136,7 +137,7 @@ class Classifier:
         Args:
             output_dir: A new or empty folder.
         """
-        learner_of(self.model).save(self.processor, Path(expand_home(output_dir)))
+        save_model(method_of(self.model), self.processor, Path(expand_home(output_dir)))
 
     def save_pretrained(self, save_directory: str | Path) -> None:
         """`save`, under the name that Hugging Face's libraries use.
@@ -213,7 +214,8 @@ class Classifier:
         if finished is not None:
             take_up(self.model, finished, args)
         else:
-            learn(self.model, processor, task, folder, hold_back, args)
+            with learning_round(self.model, processor, task, folder, hold_back, args) as train:
+                train()
         self.processor = processor
         return Adapter(self.model).state.log[-1]
 
@@ -352,5 +354,5 @@ def _load_method(folder: Path, base_model: str | None) -> Method:
         f"wrong base model: {folder} was trained on {config['base_model']} with fingerprint "
         f"{config['base_fingerprint']}, but {base} has {method.base_fingerprint}; load the base it was trained on",
     )
-    MethodLearner(method).load(folder)
+    method.read_files(folder)
     return method

@@ -3,11 +3,11 @@
 from typing import Any
 
 from nhlora_hf.data.examples import Examples
-from nhlora_hf.data.feed import Feed
+from nhlora_hf.data.feature_cache import FeatureCache
 from nhlora_hf.evaluation.class_report import class_report
-from nhlora_hf.plasticity.boundary import absorb
-from nhlora_hf.plasticity.sensing import encode_sample
-from nhlora_hf.training.callback import ContinualCallback
+from nhlora_hf.methods.nhlora.sensing import encode_sample
+from nhlora_hf.methods.nhlora.task import absorb
+from nhlora_hf.trainer.callback import ContinualCallback
 from nhlora_hf.tuner.adapter import Adapter
 
 FRACTION = 0.2
@@ -22,9 +22,9 @@ class HeldBackCheck(ContinualCallback):
     def on_task_end(self, args: Any, state: Any, control: Any, *, model: Any, task: Any, **kwargs: Any) -> None:
         adapter, batch_size = Adapter(model), args.per_device_eval_batch_size
         with adapter.measuring():
-            feed = Feed(adapter, self.held, kwargs["processing_class"], batch_size, args.prefix_cache_gb)
-            sample = encode_sample(adapter, feed, feed.balanced_sample(len(feed)))
-            labels = [feed.classes[label] for label in sample.labels.tolist()]
+            cache = FeatureCache(adapter, self.held, kwargs["processing_class"], batch_size, args.prefix_cache_gb)
+            sample = encode_sample(adapter, cache, cache.balanced_sample(len(cache)))
+            labels = [cache.classes[label] for label in sample.labels.tolist()]
             predicted = [adapter.config.classes[row] for row in adapter.head(sample.features).argmax(dim=1).tolist()]
             report = class_report(labels, predicted) | {"round_fingerprint": self.round_fingerprint}
-            absorb(adapter, feed, {"held_back": report})
+            absorb(adapter, cache, {"held_back": report})

@@ -4,13 +4,15 @@ import dataclasses
 import json
 import logging
 import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from peft import PeftModel
 from peft.utils import CONFIG_NAME
 
-from nhlora_hf.classifier.base_model import saved_processor
 from nhlora_hf.classifier.findings import warn_of_near_names, warn_of_shared_images
 from nhlora_hf.classifier.held_back import FRACTION, MAX_PER_CLASS, HeldBackCheck
 from nhlora_hf.data.bit_depth import stored_bit_depth
@@ -18,10 +20,12 @@ from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.streams import Task
 from nhlora_hf.distributed import on_main_process
 from nhlora_hf.errors import NHLoraError, first_line, require
-from nhlora_hf.hub.folder import deliver, read_snapshot, task_name, work_folder
-from nhlora_hf.training.arguments import ContinualArguments
-from nhlora_hf.training.run_folder import LOCK_NAME, RESULTS_NAME, RunFolder
-from nhlora_hf.training.trainer import ContinualTrainer
+from nhlora_hf.storage.adapter_format import read_snapshot
+from nhlora_hf.storage.delivery import deliver, work_folder
+from nhlora_hf.storage.folder import saved_processor, task_name
+from nhlora_hf.trainer.arguments import ContinualArguments
+from nhlora_hf.trainer.run_folder import LOCK_NAME, RESULTS_NAME, RunFolder
+from nhlora_hf.trainer.trainer import ContinualTrainer
 from nhlora_hf.tuner.adapter import Adapter, Snapshot
 from nhlora_hf.tuner.state import StateSource
 
@@ -64,10 +68,11 @@ def warn_of_doubts(model: PeftModel, task: Task, seed: int) -> None:
         logger.warning("task %d already learnt these images, so they would count twice", earlier["task"])
 
 
-def learn(
+@contextmanager
+def learning_round(
     model: PeftModel, processor: Any, task: Task, output_dir: Path, hold_back: bool, args: ContinualArguments
-) -> None:
-    """Train a round and deliver its adapter. If either fails, the model is as it was.
+) -> Iterator[Callable[[], object]]:
+    """Yield what trains a round, then deliver its adapter. If either fails, the model is as it was.
 
     Args:
         model: The adapter, which learns in place.
@@ -93,10 +98,10 @@ def learn(
     )
     before = adapter.snapshot()
     try:
-        results = trainer.train_task(dataclasses.replace(task, train=kept))
+        yield partial(trainer.train_task, dataclasses.replace(task, train=kept))
         adapter.state  # noqa: B018  # a resumed round reads it lazily, from the folder that is about to move
         with RunFolder(work).locked():
-            on_main_process(lambda: _deliver(work / task_name(results["tasks"][-1]["task"]), output_dir))
+            on_main_process(lambda: _deliver(work / task_name(adapter.config.task_index), output_dir))
     except BaseException:
         adapter.restore(before)
         raise

@@ -19,8 +19,8 @@ from nhlora_hf.distributed import on_main_process
 from nhlora_hf.errors import NHLoraError, require, require_known
 from nhlora_hf.fields import check_types
 from nhlora_hf.locations import public_name
-from nhlora_hf.training.arguments import RESULT_SETTINGS, ContinualArguments
-from nhlora_hf.training.run_folder import RunFolder
+from nhlora_hf.trainer.arguments import RESULT_SETTINGS, ContinualArguments
+from nhlora_hf.trainer.run_folder import RunFolder
 
 MAX_CELLS = 10_000
 MAX_NAME = 160

@@ -15,7 +15,7 @@ from nhlora_hf.distributed import rank
 from nhlora_hf.evaluation.metrics import METRICS
 from nhlora_hf.evaluation.task_probes import TASK_IL
 from nhlora_hf.text import printable
-from nhlora_hf.training.run_folder import SECOND_HEAD
+from nhlora_hf.trainer.run_folder import SECOND_HEAD
 
 
 def _print(line: str) -> None:

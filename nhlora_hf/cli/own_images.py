@@ -16,9 +16,9 @@ from nhlora_hf.cli.settings import ColumnKeys, DryRun, ModelKeys, Settings
 from nhlora_hf.data.images import open_image, pixel_digests
 from nhlora_hf.data.sources import list_images
 from nhlora_hf.errors import require, shortlist
-from nhlora_hf.hub import publish
-from nhlora_hf.hub.folder import require_writable
-from nhlora_hf.training.arguments import ContinualArguments
+from nhlora_hf.storage import publish
+from nhlora_hf.storage.delivery import require_writable
+from nhlora_hf.trainer.arguments import ContinualArguments
 
 GOT_WORSE = 3  # exit status
 

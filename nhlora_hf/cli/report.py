@@ -3,13 +3,13 @@
 import argparse
 
 from nhlora_hf.cli.output import say, table
-from nhlora_hf.report.grouping import group
-from nhlora_hf.report.runs import read_runs
-from nhlora_hf.report.tables import accuracy_table
+from nhlora_hf.evaluation.report.grouping import group
+from nhlora_hf.evaluation.report.runs import read_runs
+from nhlora_hf.evaluation.report.tables import accuracy_table
 
 
 def report(options: argparse.Namespace) -> int:
-    from nhlora_hf.report.page import write_report  # matplotlib would slow the start of every other command
+    from nhlora_hf.evaluation.report.page import write_report  # matplotlib would slow the start of every other command
 
     protocols = group(read_runs(options.runs))
     page = write_report(protocols, options.output_dir)

@@ -15,23 +15,23 @@ from peft import get_peft_model
 from PIL import Image
 from sklearn.datasets import load_digits
 
-from nhlora_hf.classifier.base_model import load_backbone, whole_image_processor
+from nhlora_hf.backbones.loading import load_backbone, whole_image_processor
+from nhlora_hf.backbones.precision import multiply_in_bfloat16
 from nhlora_hf.classifier.findings import announce, findings, warn_of_near_names, warn_of_shared_images
 from nhlora_hf.classifier.learning import began_without_bit_depth
-from nhlora_hf.classifier.precision import multiply_in_bfloat16
 from nhlora_hf.cli.output import say, show_run
 from nhlora_hf.cli.settings import ColumnKeys, DryRun, ModelKeys, RunKeys, Settings, StreamKeys
 from nhlora_hf.data.bit_depth import with_bit_depth
 from nhlora_hf.data.examples import Examples
-from nhlora_hf.data.feed import require_rgb
-from nhlora_hf.data.pilot import CropAndFlip, centre_crop_processor
+from nhlora_hf.data.preprocessing import require_rgb
 from nhlora_hf.data.same_classes import data_incremental, rotated
 from nhlora_hf.data.sources import load_splits
 from nhlora_hf.data.streams import Data, Task, by_task_column, class_incremental
+from nhlora_hf.data.transforms import CropAndFlip, centre_crop_processor
 from nhlora_hf.locations import public_name
 from nhlora_hf.methods.registry import get_method
-from nhlora_hf.training.arguments import ContinualArguments
-from nhlora_hf.training.trainer import ContinualTrainer
+from nhlora_hf.trainer.arguments import ContinualArguments
+from nhlora_hf.trainer.trainer import ContinualTrainer
 from nhlora_hf.tuner.config import PRESETS
 
 GROUPS: tuple[Any, ...] = (ModelKeys, RunKeys, ColumnKeys, StreamKeys)

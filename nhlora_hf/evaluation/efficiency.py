@@ -2,14 +2,13 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nhlora_hf.plasticity.plan import BOOTSTRAP, OPEN
+from nhlora_hf.methods.interface import ContinualMethod
+from nhlora_hf.methods.nhlora.decisions import BOOTSTRAP, OPEN
 
 TIMINGS = 3
 
@@ -23,9 +22,7 @@ def slot_changes(entry: dict[str, Any]) -> dict[str, int]:
     }
 
 
-def inference_time_ratio(
-    model: Any, bare_backbone: Callable[[], AbstractContextManager[Any]], pixel_values: Tensor
-) -> float:
+def inference_time_ratio(model: Any, method: ContinualMethod, pixel_values: Tensor) -> float:
     """Ours over the bare backbone: the best of a few timings each, taken in turn."""
 
     def seconds(forward: Any) -> float:
@@ -36,7 +33,7 @@ def inference_time_ratio(
     timings = []
     for _ in range(TIMINGS):
         ours = seconds(model)
-        with bare_backbone() as forward:
-            timings.append([ours, seconds(forward)])
+        with method.switched_off():
+            timings.append([ours, seconds(method.backbone.stock_forward)])
     ours, bare = torch.tensor(timings).amin(dim=0).tolist()
     return round(ours / bare, 3)

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from nhlora_hf.data.examples import Examples
-from nhlora_hf.data.feed import Feed
+from nhlora_hf.data.feature_cache import FeatureCache
 from nhlora_hf.data.streams import Task
 from nhlora_hf.distributed import rank, sum_over_processes, world_size
 from nhlora_hf.evaluation.probes import PROBES, Probe, knn
-from nhlora_hf.evaluation.scored import Scored
+from nhlora_hf.methods.interface import PROBE, ContinualMethod
 from nhlora_hf.tuner.adapter import measuring
 
 TASK_IL = "task_il"
@@ -33,15 +33,28 @@ Encoded = tuple[Points | None, Points | None]
 
 class TaskProbes:
     def __init__(
-        self, scored: Scored, processor: Any, batch_size: int, budget: float, names: list[str], task_il: bool
+        self,
+        model: Any,
+        method: ContinualMethod,
+        processor: Any,
+        batch_size: int,
+        budget: float,
+        names: list[str],
+        task_il: bool,
     ) -> None:
-        self.scored, self.processor, self.batch_size, self.budget = scored, processor, batch_size, budget
-        self.names, self.task_il, self.wanted = names, task_il, bool(names) or scored.needs_probe
+        self.model, self.method, self.processor, self.batch_size, self.budget = (
+            model,
+            method,
+            processor,
+            batch_size,
+            budget,
+        )
+        self.names, self.task_il, self.wanted = names, task_il, bool(names) or PROBE in self.method.scorers()
         self.release()
 
     def release(self) -> None:
         self._tasks: dict[int, Task] = {}
-        self._feeds: dict[tuple[int, bool], Feed] = {}
+        self._caches: dict[tuple[int, bool], FeatureCache] = {}
         self._bare: dict[tuple[int, bool], Points] = {}
         self._labels: dict[str, int] = {}
 
@@ -51,7 +64,7 @@ class TaskProbes:
         if not self._tasks:
             logger.warning("the probes keep every task's labelled images for evaluation; no training reads them")
         self._tasks[position] = task
-        for kept in (self._feeds, self._bare):
+        for kept in (self._caches, self._bare):
             for tested in (False, True):
                 kept.pop((position, tested), None)
 
@@ -61,14 +74,14 @@ class TaskProbes:
         whole = sorted(self._tasks) == list(range(max(len(tasks), seen)))
         if not self.wanted or not whole or not all(task.train.exist() for task in tasks):
             return {}
-        with measuring(self.scored.model):
+        with measuring(self.model):
             ours = self._encoded(self._adapted, len(tasks) if self.names else seen)
             bare = self._encoded(self._untouched, len(tasks)) if self.names else []
         record: dict[str, Any] = {"probes": {}} if self.names else {}
         for name in self.names:
             for key, bank in [(name, pooled_bank), (f"{name}_{TASK_IL}", own_bank)][: 1 + self.task_il]:
                 record["probes"][key] = {"accuracies": bank(PROBES[name], ours), "backbone": bank(PROBES[name], bare)}
-        if self.scored.needs_probe:
+        if PROBE in self.method.scorers():
             record["accuracies"] = pooled_bank(knn, ours[:seen])
             if self.task_il:
                 record[TASK_IL] = own_bank(knn, ours[:seen])
@@ -83,22 +96,23 @@ class TaskProbes:
             for at, task in sorted(self._tasks.items())[:count]
         ]
 
-    def _feed(self, key: tuple[int, bool], examples: Examples) -> Feed:
-        if key not in self._feeds:
-            left = self.budget - sum(feed.gigabytes for feed in self._feeds.values())
-            self._feeds[key] = Feed(self.scored.frozen, examples, self.processor, self.batch_size, left)
-        return self._feeds[key]
+    def _cache(self, key: tuple[int, bool], examples: Examples) -> FeatureCache:
+        if key not in self._caches:
+            left = self.budget - sum(cache.gigabytes for cache in self._caches.values())
+            self._caches[key] = FeatureCache(self.method, examples, self.processor, self.batch_size, left)
+        return self._caches[key]
 
     def _adapted(self, key: tuple[int, bool], examples: Examples) -> Points:
-        feed = self._feed(key, examples)
-        return self._points(examples, lambda indices: self.scored.features(feed.prefix(indices)))
+        cache = self._cache(key, examples)
+        return self._points(examples, lambda indices: self.method.probe_features(cache.hidden(indices)))
 
     def _untouched(self, key: tuple[int, bool], examples: Examples) -> Points:
         if key not in self._bare:
-            feed, backbone, device = self._feed(key, examples), self.scored.backbone, self.scored.frozen.device
-            with self.scored.bare_backbone() as forward:
+            cache, backbone, device = self._cache(key, examples), self.method.backbone, self.method.device
+            forward = backbone.stock_forward
+            with self.method.switched_off():
                 self._bare[key] = self._points(
-                    examples, lambda indices: backbone.stock_token(forward(feed.pixels(indices.tolist()).to(device)))
+                    examples, lambda indices: backbone.stock_token(forward(cache.pixels(indices.tolist()).to(device)))
                 )
         return self._bare[key]
 

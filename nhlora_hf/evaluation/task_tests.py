@@ -1,15 +1,17 @@
-"""The test sets of a run's tasks. Their frozen prefixes never change, so they are kept while the budget lasts."""
+"""The test sets of a run's tasks. The frozen blocks' output never changes, so it is kept while the budget lasts."""
 
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.data import Dataset
 
 from nhlora_hf.data.examples import Examples
-from nhlora_hf.data.feed import Feed, preprocess
+from nhlora_hf.data.feature_cache import FeatureCache
+from nhlora_hf.data.preprocessing import preprocess
 from nhlora_hf.distributed import sum_over_processes
 from nhlora_hf.evaluation.efficiency import inference_time_ratio
-from nhlora_hf.evaluation.scored import Scored
+from nhlora_hf.methods.interface import PROBE, ContinualMethod
 from nhlora_hf.tuner.adapter import measuring
 
 TIMED_IMAGES = 4
@@ -28,14 +30,21 @@ class LabelledPixels(Dataset[dict[str, Any]]):
 
 
 class TaskTests:
-    def __init__(self, scored: Scored, processor: Any, batch_size: int, budget: float) -> None:
-        self.scored, self.processor, self.batch_size, self.budget = scored, processor, batch_size, budget
+    def __init__(self, model: Any, method: ContinualMethod, processor: Any, batch_size: int, budget: float) -> None:
+        self.model, self.method, self.processor, self.batch_size, self.budget = (
+            model,
+            method,
+            processor,
+            batch_size,
+            budget,
+        )
+        self.heads = sum(name != PROBE for name in method.scorers())
         self._examples: dict[int, Examples] = {}
-        self._feeds: dict[int, Feed] = {}
+        self._caches: dict[int, FeatureCache] = {}
 
     def put(self, position: int, examples: Examples | None) -> None:
         self._examples.pop(position, None)
-        self._feeds.pop(position, None)
+        self._caches.pop(position, None)
         if examples:
             self._examples[position] = examples
 
@@ -49,36 +58,41 @@ class TaskTests:
         None where a test set is absent or gone.
         """
         self._examples = {position: examples for position, examples in self._examples.items() if examples.exist()}
-        absent: list[Any] = [None] * (self.scored.heads + 1)
-        with measuring(self.scored.model):
+        absent: list[Any] = [None] * (self.heads + 1)
+        with measuring(self.model):
             scores = [self._accuracy(at, own) if at in self._examples else absent for at, own in enumerate(classes)]
         return [list(head) for head in zip(*scores, strict=True)]
 
     def _accuracy(self, position: int, classes: list[str]) -> list[float]:
-        scored = self.scored
-        if position not in self._feeds:
-            left = self.budget - sum(feed.gigabytes for feed in self._feeds.values())
-            self._feeds[position] = Feed(scored.frozen, self._examples[position], self.processor, self.batch_size, left)
-        feed, row, device = self._feeds[position], self._rows(), scored.frozen.device
-        rows = torch.tensor([row[name] for name in feed.classes], device=device)
-        given = {*classes, *feed.classes}
+        if position not in self._caches:
+            left = self.budget - sum(cache.gigabytes for cache in self._caches.values())
+            self._caches[position] = FeatureCache(
+                self.method, self._examples[position], self.processor, self.batch_size, left
+            )
+        cache, row, device = self._caches[position], self._rows(), self.method.device
+        rows = torch.tensor([row[name] for name in cache.classes], device=device)
+        given = {*classes, *cache.classes}
         foreign = torch.tensor([name not in given for name in row], device=device)
-        correct = torch.zeros(scored.heads + 1, dtype=torch.long, device=device)
-        for batch in feed.batches():
-            logits = scored.logits(batch)
+        correct = torch.zeros(self.heads + 1, dtype=torch.long, device=device)
+        for batch in cache.batches():
+            logits = self.method.head_logits(batch)
             logits = torch.cat([logits, logits[:1].masked_fill(foreign, -torch.inf)])
             correct += (logits.argmax(dim=2) == rows[batch.labels]).sum(dim=1)
         sum_over_processes(correct)
-        return [count / len(feed) for count in correct.tolist()]
+        return [count / len(cache) for count in correct.tolist()]
 
     def _rows(self) -> dict[str, int]:
-        return {name: row for row, name in enumerate(self.scored.classes)}
+        return {name: row for row, name in enumerate(self.method.classes)}
 
     def inference_time_ratio(self, position: int) -> float | None:
         if (examples := self._examples.get(position)) is None:
             return None
         images = map(examples.image, range(min(TIMED_IMAGES, len(examples))))
         pixels = torch.stack([preprocess(self.processor, image) for image in images])
-        scored = self.scored
-        with measuring(scored.model):
-            return inference_time_ratio(scored.answer, scored.bare_backbone, pixels.to(scored.frozen.device))
+        with measuring(self.model):
+            return inference_time_ratio(self._answer, self.method, pixels.to(self.method.device))
+
+    def _answer(self, pixel_values: Tensor) -> Any:
+        if PROBE in self.method.scorers():
+            return self.method.probe_features(self.method.frozen_blocks(pixel_values))
+        return self.model(pixel_values=pixel_values)

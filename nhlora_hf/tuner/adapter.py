@@ -8,18 +8,20 @@ from typing import Any, Self
 
 import torch
 from peft import get_peft_model_state_dict, set_peft_model_state_dict
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
 
+from nhlora_hf.backbones.base import Backbone
 from nhlora_hf.errors import NHLoraError, require
-from nhlora_hf.tuner.backbones import Backbone
+from nhlora_hf.heads.base import Head
+from nhlora_hf.heads.features import pool_patches
 from nhlora_hf.tuner.bank import Bank
-from nhlora_hf.tuner.config import FORMAT_VERSION, NHLoraConfig
+from nhlora_hf.tuner.config import NHLoraConfig
 from nhlora_hf.tuner.fingerprint import fingerprint
-from nhlora_hf.tuner.forward import Encoding, encode, frozen_prefix, portable_key
-from nhlora_hf.tuner.head import CosineHead, Head
-from nhlora_hf.tuner.layer import NHLoraLayer
+from nhlora_hf.tuner.forward import Encoding, encode, portable_key, run_frozen_blocks
+from nhlora_hf.tuner.layer import HeadLayer
 from nhlora_hf.tuner.model import build_parts, publish_labels
-from nhlora_hf.tuner.pooling import pool_prefix
+from nhlora_hf.tuner.record import FORMAT_VERSION
 from nhlora_hf.tuner.state import STATE_NAME, ContinualState, StateSource
 
 
@@ -35,6 +37,19 @@ def measuring(model: torch.nn.Module) -> Iterator[None]:
         model.train(training)
 
 
+@contextmanager
+def switched_off(model: torch.nn.Module) -> Iterator[None]:
+    """The bare backbone, under any PEFT tuner. Unlike PEFT's `disable_adapter`, it leaves `requires_grad` alone."""
+    layers = [layer for layer in model.modules() if isinstance(layer, BaseTunerLayer)]
+    try:
+        for layer in layers:
+            layer._disable_adapters = True
+        yield
+    finally:
+        for layer in layers:
+            layer._disable_adapters = False
+
+
 @dataclass
 class Snapshot:
     config: NHLoraConfig
@@ -46,7 +61,7 @@ class Adapter:
         self.model = model.get_base_model() if hasattr(model, "get_base_model") else model
         head = getattr(self.model, "classifier", None)
         require(
-            isinstance(head, Head) and head.part is not None,
+            isinstance(head, HeadLayer) and head.part is not None,
             "the model has no active NH-LoRA adapter; wrap it with get_peft_model(model, NHLoraConfig())",
         )
         self.name: str = self.model.classifier.active_adapters[0]
@@ -57,7 +72,7 @@ class Adapter:
         return self.model.peft_config[self.name]
 
     @property
-    def head(self) -> CosineHead:
+    def head(self) -> Head:
         return self.model.classifier.nhlora_parts[self.name]
 
     @property
@@ -93,30 +108,20 @@ class Adapter:
         return state
 
     @torch.no_grad()
-    def prefix(self, pixel_values: Tensor) -> Tensor:
-        return frozen_prefix(self.backbone, self.config, pixel_values.to(self.device))
+    def frozen_blocks(self, pixel_values: Tensor) -> Tensor:
+        return run_frozen_blocks(self.backbone, self.config, pixel_values.to(self.device))
 
-    def layout(self, prefix: Tensor, height: int) -> Tensor:
-        """What the head reads of the prefix of images that are `height` pixels high."""
-        return pool_prefix(prefix, height // self.backbone.patch_size, self.config.head_grid)
+    def patch_features(self, hidden: Tensor, height: int) -> Tensor:
+        return pool_patches(self.backbone.patches(hidden, height), self.config.head_grid)
 
-    def encode(self, prefix: Tensor) -> Encoding:
-        return encode(self.backbone, self.config, prefix)
+    def encode(self, hidden: Tensor) -> Encoding:
+        return encode(self.backbone, self.config, hidden)
 
     def measuring(self) -> AbstractContextManager[None]:
         return measuring(self.model)
 
-    @contextmanager
-    def switched_off(self) -> Iterator[None]:
-        """The bare backbone. Unlike PEFT's `disable_adapter`, it leaves `requires_grad` alone."""
-        layers = [layer for layer in self.model.modules() if isinstance(layer, NHLoraLayer)]
-        try:
-            for layer in layers:
-                layer._disable_adapters = True
-            yield
-        finally:
-            for layer in layers:
-                layer._disable_adapters = False
+    def switched_off(self) -> AbstractContextManager[None]:
+        return switched_off(self.model)
 
     def tensors(self) -> dict[str, Tensor]:
         own = f".nhlora_parts.{self.name}."
@@ -167,17 +172,18 @@ class Adapter:
 
     def restore(self, snapshot: Snapshot) -> None:
         """Become `snapshot`, which adapts the same layers but may have other slots and classes."""
-        self._rebuild(snapshot.config)
+        self.rebuild(snapshot.config)
         for key, tensor in self.tensors().items():
             tensor.copy_(snapshot.tensors[key])
         self.model.forward.unverified.discard(self.name)
 
     def load(self, stored: Snapshot) -> None:
         """As `restore`, for what was read from files, and so may be damaged."""
-        self._rebuild(stored.config)
+        self.rebuild(stored.config)
         set_peft_model_state_dict(self.model, stored.tensors, self.name)
 
-    def _rebuild(self, config: NHLoraConfig) -> None:
+    def rebuild(self, config: NHLoraConfig) -> None:
+        """Take the shapes that `config` declares, without their values."""
         config = copy.deepcopy(config)
         config.inference_mode = self.config.inference_mode
         self.model.peft_config[self.name] = config

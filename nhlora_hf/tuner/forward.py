@@ -12,12 +12,17 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.modeling_outputs import ImageClassifierOutput
 
+from nhlora_hf.backbones.base import Backbone
 from nhlora_hf.errors import NHLoraError, require
-from nhlora_hf.tuner.backbones import Backbone
+from nhlora_hf.heads.features import pool_patches
 from nhlora_hf.tuner.config import NHLoraConfig
 from nhlora_hf.tuner.fingerprint import require_own_weights
-from nhlora_hf.tuner.pooling import pool_prefix
 from nhlora_hf.tuner.router import pool
+
+NO_OPEN_TASK = """NH-LoRA learns inside a task. With transformers' Trainer, add these lines before trainer.train():
+    from nhlora_hf import NHLoraCallback
+    trainer.add_callback(NHLoraCallback(trainer))
+For a stream of tasks use ContinualTrainer, and in a loop of your own begin_task() and its loss"""
 
 
 class AdaptedForward:
@@ -31,22 +36,22 @@ class AdaptedForward:
         self,
         pixel_values: Tensor | None = None,
         labels: Tensor | None = None,
-        prefix: Tensor | None = None,
+        hidden: Tensor | None = None,
         **options: Any,
     ) -> Any:
-        """Classify `pixel_values`. Training passes `prefix` instead, and gets the fields of `Encoding`."""
+        """Classify `pixel_values`. Training passes `hidden` instead, and gets the fields of `Encoding`."""
         head = self.model.classifier
         if head.part is None:
             options |= {} if labels is None else {"labels": labels}
             return type(self.model).forward(self.model, pixel_values, **options)
         name = head.active_adapters[0]
         config = self.model.peft_config[name]
-        if prefix is not None:
-            return vars(encode(self.backbone, config, prefix))
+        if hidden is not None:
+            return vars(encode(self.backbone, config, hidden))
         if pixel_values is None:
             raise NHLoraError("pass pixel_values")
         if labels is not None and (not config.classes or (self.model.training and torch.is_grad_enabled())):
-            raise NHLoraError("NH-LoRA learns inside a task: use ContinualTrainer, or begin_task() and its loss")
+            raise NHLoraError(NO_OPEN_TASK)
         if not torch.compiler.is_compiling():
             self.verify(name)
 
@@ -54,13 +59,13 @@ class AdaptedForward:
         wants = {key: options.get(key, getattr(self.model.config, key)) for key in _STOCK_OUTPUTS}
         if any(wants.values()) or any(options.get(key) is not None for key in _STOCK_INPUTS):
             outputs = self.backbone.stock_forward(pixel_values, **options | {"output_hidden_states": True})
-            prefix, token = outputs.hidden_states[config.layers_to_transform[0]], self.backbone.stock_token(outputs)
+            hidden, token = outputs.hidden_states[config.layers_to_transform[0]], self.backbone.stock_token(outputs)
             states, attentions = outputs.hidden_states if wants["output_hidden_states"] else None, outputs.attentions
         else:
-            prefix = frozen_prefix(self.backbone, config, pixel_values)
-            token = encode(self.backbone, config, prefix).token
-        layout = pool_prefix(prefix, pixel_values.shape[2] // self.backbone.patch_size, config.head_grid)
-        logits = head(torch.cat([F.normalize(token.float(), dim=1), layout], dim=1))
+            hidden = run_frozen_blocks(self.backbone, config, pixel_values)
+            token = encode(self.backbone, config, hidden).token
+        patches = pool_patches(self.backbone.patches(hidden, pixel_values.shape[2]), config.head_grid)
+        logits = head(torch.cat([F.normalize(token.float(), dim=1), patches], dim=1))
         loss = None if labels is None else F.cross_entropy(logits, labels)
         result = ImageClassifierOutput(loss=loss, logits=logits, hidden_states=states, attentions=attentions)
         return result.to_tuple() if options.get("return_dict") is False else result
@@ -98,14 +103,14 @@ class Encoding:
     pooled: Tensor  # [B, adapted blocks, d]: each router's input
 
 
-def frozen_prefix(backbone: Backbone, config: NHLoraConfig, pixel_values: Tensor) -> Tensor:
+def run_frozen_blocks(backbone: Backbone, config: NHLoraConfig, pixel_values: Tensor) -> Tensor:
     """The tokens that enter the first adapted block. No learning ever changes them."""
     return backbone.through(backbone.embed(pixel_values), 0, min(config.layers_to_transform or [0]))
 
 
-def encode(backbone: Backbone, config: NHLoraConfig, prefix: Tensor) -> Encoding:
+def encode(backbone: Backbone, config: NHLoraConfig, hidden: Tensor) -> Encoding:
     adapted, last = config.layers_to_transform or [], len(backbone.blocks) - 1
-    tokens, pooled, retained = prefix, [], []
+    tokens, pooled, retained = hidden, [], []
     for index in range(adapted[0], last + 1):
         if index in adapted:
             pooled.append(pool(tokens))

@@ -53,8 +53,10 @@ class NHLoraLayer(nn.Module, BaseTunerLayer):
     active_adapters: list[str]
     _disable_adapters: bool
 
-    def __init__(self, base_layer: nn.Module | None = None) -> None:
+    def __init__(self, base_layer: nn.Module | None, anchor: nn.Module) -> None:
+        """The parts live on `anchor`'s device."""
         super().__init__()
+        self._anchor = (anchor,)  # in a tuple, so that it is no child of ours
         if base_layer is not None:
             self.base_layer = base_layer
         self.nhlora_parts = nn.ModuleDict()
@@ -80,7 +82,7 @@ class NHLoraLayer(nn.Module, BaseTunerLayer):
         parts: Any = self.nhlora_parts.values()
         for part in parts:
             for name, parameter in part.named_parameters():
-                if name not in part.learning:
+                if name not in getattr(part, "learning", ()):
                     parameter.requires_grad_(False)
 
     def _move_adapter_to_device_of_base_layer(self, adapter_name: str, device: torch.device | None = None) -> None:
@@ -88,10 +90,7 @@ class NHLoraLayer(nn.Module, BaseTunerLayer):
         if adapter_name in self.nhlora_parts:
             part = self.nhlora_parts[adapter_name]
             if not any(parameter.is_meta for parameter in part.parameters()):
-                part.to(device or self.device_of_base())
-
-    def device_of_base(self) -> torch.device:
-        return next(self.base_layer.parameters()).device
+                part.to(device or next(self._anchor[0].parameters()).device)
 
 
 def fresh_down(rank: int, width: int) -> Tensor:
@@ -128,7 +127,7 @@ class Factors(Part):
 
 class NHLoraLinear(NHLoraLayer):
     def __init__(self, base_layer: nn.Module, mix: Callable[[], Mix]) -> None:
-        super().__init__(base_layer)
+        super().__init__(base_layer, base_layer)
         self.mix = mix
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -136,3 +135,10 @@ class NHLoraLinear(NHLoraLayer):
         if (factors := self.part) is None:
             return outputs
         return factors(inputs, self.mix(), outputs).to(outputs.dtype)
+
+
+class HeadLayer(NHLoraLayer):
+    """Sits at `model.classifier`. A head that the base brought answers only while adapters are off."""
+
+    def forward(self, features: Tensor) -> Any:
+        return (self.base_layer if self.part is None else self.part)(features)

@@ -1,6 +1,8 @@
-"""The fields of a task's log entry that cards and `inspect` rely on. A stranger's file is checked against them."""
+"""A task's entry in the log. Cards and `inspect` rely on these fields, and a stranger's file is checked for them."""
 
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
+
+from nhlora_hf.data.streams import Task
 
 
 class DecisionRecord(TypedDict):
@@ -43,3 +45,19 @@ class TaskRecord(TypedDict):
     slots: list[SlotsRecord]
     unlabeled: NotRequired[bool]
     held_back: NotRequired[HeldBackRecord | None]
+
+
+def log_entry(number: int, head_only: str | None, task: Task | None = None, new_classes: int = 0) -> dict[str, Any]:
+    """The fields that every method shares, but for the fingerprint. An edit of the classes has no `task`."""
+    return {
+        "task": number,
+        "name": task.name if task else None,
+        "classes": task.classes if task else [],
+        "new_classes": new_classes,
+        "images": len(task.train) if task else 0,
+        "data_fingerprint": task.train.fingerprint if task else None,
+        "head_only": head_only,
+        "decisions": [],
+        "consolidation": [],
+        "slots": [],
+    }

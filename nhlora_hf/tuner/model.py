@@ -9,13 +9,13 @@ from peft import mapping
 from peft.tuners.tuners_utils import BaseTuner
 from torch import Tensor, nn
 
+from nhlora_hf.backbones.base import Backbone
 from nhlora_hf.errors import NHLoraError, require, shortlist
-from nhlora_hf.tuner.backbones import Backbone
+from nhlora_hf.heads.registry import HEADS
 from nhlora_hf.tuner.config import NHLoraConfig, NHLoraPeftType
 from nhlora_hf.tuner.fingerprint import require_own_weights
 from nhlora_hf.tuner.forward import WRAPPERS, AdaptedForward, portable_key
-from nhlora_hf.tuner.head import CosineHead, Head
-from nhlora_hf.tuner.layer import MERGE_REFUSAL, Factors, NHLoraLayer, NHLoraLinear
+from nhlora_hf.tuner.layer import MERGE_REFUSAL, Factors, HeadLayer, NHLoraLayer, NHLoraLinear
 from nhlora_hf.tuner.router import Router, Routes
 
 DEFAULT_BLOCKS = 6
@@ -60,8 +60,8 @@ class NHLoraModel(BaseTuner):
             block.router = Router(*backbone.first_and_last_module(index))
         if not isinstance(target, NHLoraLinear):
             setattr(parent, target_name, NHLoraLinear(target, block.router.mix))
-        if not isinstance(getattr(self.model, "classifier", None), Head):
-            self.model.classifier = Head(getattr(self.model, "classifier", None), backbone.final_norm)
+        if not isinstance(getattr(self.model, "classifier", None), HeadLayer):
+            self.model.classifier = HeadLayer(getattr(self.model, "classifier", None), backbone.final_norm)
             self.model.forward = AdaptedForward(self.model)
 
     def set_adapter(self, adapter_name: str | list[str], inference_mode: bool = False) -> None:
@@ -155,7 +155,9 @@ def _fit_to_backbone(config: NHLoraConfig, backbone: Backbone) -> None:
 def build_parts(model: Any, config: NHLoraConfig, name: str) -> None:
     """Give every layer a part for adapter `name`, in the shapes that the config declares."""
     backbone = Backbone(model)
-    parts: list[tuple[NHLoraLayer, nn.Module]] = [(model.classifier, CosineHead(backbone.width, config))]
+    head = HEADS[config.head](config.head_settings(backbone.width), len(config.row_names))
+    head.group_rows(config.row_classes)
+    parts: list[tuple[NHLoraLayer, nn.Module]] = [(model.classifier, head)]
     for index in config.layers_to_transform or []:
         block, ranks = backbone.blocks[index], config.slot_ranks[str(index)]
         parts.append((block.router, Routes(backbone.width, config, ranks)))

@@ -33,10 +33,15 @@ class Routes(Part):
             self.query = nn.Parameter(fresh_down(QUERY_WIDTH, width))
         else:
             self.register_buffer("variance", torch.ones(width))
-        # While a task trains, these carry gradients to the planner and to the rank gates.
-        self.live_gate: Tensor | None = None
-        self.live_masks: dict[int, Tensor] = {}
+        self.steer(None, {})
         self.set_learning(set())
+
+    def steer(self, gate: Tensor | None, masks: dict[int, Tensor]) -> None:
+        """A training step's gate for the core and rank masks by slot, which carry gradients to what made them.
+
+        They are no arguments of the forward pass, as activation checkpointing repeats that during the backward one.
+        """
+        self.live_gate, self.live_masks = gate, masks
 
     def weights(self, pooled: Tensor) -> Tensor:
         """[B, d] -> [B, slots]: a softmax over each image's top k slots, and zero elsewhere."""
@@ -89,16 +94,12 @@ class Router(NHLoraLayer):
     """Routes once as its block starts, for all of the block's adapted layers, and forgets as it ends."""
 
     def __init__(self, first: nn.Module, last: nn.Module) -> None:
-        super().__init__()
-        self._anchor = (first,)  # in a tuple, so that it is no child of ours
+        super().__init__(None, first)
         self._passing = _Passing()
         self.hooks = [
             first.register_forward_pre_hook(self._route),
             last.register_forward_hook(self._forget, always_call=True),
         ]
-
-    def device_of_base(self) -> torch.device:
-        return next(self._anchor[0].parameters()).device
 
     def mix(self) -> Mix:
         if (mix := self._passing.mix) is None:

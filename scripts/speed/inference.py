@@ -15,12 +15,12 @@ from PIL import Image, ImageOps
 from torch.utils.data import DataLoader
 
 from nhlora_hf import Classifier, NHLoraConfig
-from nhlora_hf.classifier.base_model import load_backbone
-from nhlora_hf.classifier.export import MODEL_NAME
+from nhlora_hf.backbones.loading import load_backbone
 from nhlora_hf.data.examples import Examples
-from nhlora_hf.data.feed import Feed
+from nhlora_hf.data.feature_cache import FeatureCache
+from nhlora_hf.data.training_items import TrainingItems
 from nhlora_hf.errors import require
-from nhlora_hf.training.base_lesson import TrainingItems
+from nhlora_hf.serving.export import MODEL_NAME
 from nhlora_hf.tuner.adapter import Adapter
 from speed.setting import Setting
 from speed.timing import Row, compare, in_turn, seconds
@@ -96,7 +96,9 @@ def loader(setting: Setting) -> dict[str, Row]:
     classifier, images = Classifier.create(setting.large_model), setting.tasks(1, 10, 64)[0].train
     files = [_as_photo(images.image(index)) for index in range(len(images))]
     photos = Examples(files, list(range(len(files))), images.labels, images.order)
-    items = TrainingItems(Feed(Adapter(classifier.model), photos, classifier.processor, 32, 0), _crop_and_mirror)
+    items = TrainingItems(
+        FeatureCache(Adapter(classifier.model), photos, classifier.processor, 32, 0), _crop_and_mirror
+    )
     batches = DataLoader(items, batch_size=32, num_workers=1, persistent_workers=True)
     rates = [len(items) / seconds(lambda: sum(1 for _ in batches)) for _ in range(setting.repeats + 1)][1:]
     return {"loader": {"rate": round(median(rates)), "low": round(min(rates)), "high": round(max(rates))}}

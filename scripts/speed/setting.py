@@ -8,11 +8,11 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForImageClassification, PrinterCallback, Trainer, TrainingArguments
 
 from nhlora_hf import Classifier, ContinualArguments, ContinualTrainer, NHLoraConfig, Task, class_incremental
-from nhlora_hf.classifier.base_model import load_backbone
+from nhlora_hf.backbones.base import Backbone
+from nhlora_hf.backbones.loading import load_backbone
 from nhlora_hf.data.sources import load_splits
+from nhlora_hf.data.training_items import Transform
 from nhlora_hf.evaluation.task_tests import LabelledPixels
-from nhlora_hf.training.base_lesson import Transform
-from nhlora_hf.tuner.backbones import Backbone
 from nhlora_hf.tuner.model import DEFAULT_BLOCKS
 
 

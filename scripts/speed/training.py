@@ -9,8 +9,8 @@ import torch
 from PIL import ImageOps
 
 from nhlora_hf import Classifier, ContinualCallback, NHLoraConfig, Task, begin_task, end_task
-from nhlora_hf.classifier.base_model import load_backbone, whole_image_processor
-from nhlora_hf.data.feed import Feed
+from nhlora_hf.backbones.loading import load_backbone, whole_image_processor
+from nhlora_hf.data.feature_cache import FeatureCache
 from nhlora_hf.tuner.adapter import Adapter
 from speed.setting import Setting
 from speed.timing import Row, StepTimes, compare, in_new_process, in_turn, now, peak_gigabytes, seconds
@@ -81,7 +81,7 @@ def stream(setting: Setting) -> dict[str, Row]:
 def _beyond_two_passes(classifier: Classifier, task: Task) -> float:
     """Both ends of a task, less reading its images, the frozen blocks, and the adapted blocks twice."""
     reading, encoding, encoded = 0.0, 0.0, 0
-    read, encode = Feed.__init__, Adapter.encode
+    read, encode = FeatureCache.__init__, Adapter.encode
 
     def timed_read(*args: Any) -> None:
         nonlocal reading
@@ -94,7 +94,7 @@ def _beyond_two_passes(classifier: Classifier, task: Task) -> float:
             encoding, encoded = encoding + now() - started, encoded + len(prefix)
         return outputs
 
-    with mock.patch.object(Feed, "__init__", timed_read), mock.patch.object(Adapter, "encode", timed_encode):
+    with mock.patch.object(FeatureCache, "__init__", timed_read), mock.patch.object(Adapter, "encode", timed_encode):
         total = seconds(lambda: end_task(begin_task(classifier.model, task, classifier.processor)))
     return total - reading - 2 * len(task.train) * encoding / encoded
 

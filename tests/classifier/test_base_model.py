@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import CLIPConfig, CLIPImageProcessorPil, CLIPModel
 
 from nhlora_hf import Classifier, NHLoraConfig, NHLoraError
-from nhlora_hf.classifier.base_model import load_backbone, whole_image_processor
+from nhlora_hf.backbones.loading import load_backbone, whole_image_processor
 from tests.support import tiny
 
 TIMM = Path(__file__).with_name("timm_vit")

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import DeiTConfig, DeiTModel, Dinov2WithRegistersConfig, Dinov2WithRegistersModel
 
 from nhlora_hf import Classifier, NHLoraError
-from nhlora_hf.classifier.base_model import load_backbone
+from nhlora_hf.backbones.loading import load_backbone
 from tests.support import tiny
 
 TIMM = Path(__file__).with_name("timm_vit")

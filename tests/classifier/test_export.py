@@ -10,7 +10,7 @@ import torch
 from transformers import Dinov2Model, ViTImageProcessorPil
 
 from nhlora_hf import Classifier, NHLoraError
-from nhlora_hf.classifier import export
+from nhlora_hf.serving import export
 from nhlora_hf.tuner import layer
 from nhlora_hf.tuner.adapter import Adapter
 from tests.support import tiny

@@ -6,8 +6,8 @@ import yaml
 from transformers import CLIPVisionModel, Dinov2Model, ViTModel
 
 from nhlora_hf import Classifier
-from nhlora_hf.classifier.precision import multiply_in_bfloat16
-from nhlora_hf.tuner.backbones import Backbone
+from nhlora_hf.backbones.base import Backbone
+from nhlora_hf.backbones.precision import multiply_in_bfloat16
 from tests.support import tiny
 from tests.support.processes import stored_tensors
 

@@ -10,7 +10,7 @@ import torch
 from PIL import Image, ImageOps
 
 from nhlora_hf import Classifier, NHLoraError
-from nhlora_hf.data.feed import Feed
+from nhlora_hf.data.feature_cache import FeatureCache
 from nhlora_hf.data.images import open_image, pixel_digests, to_rgb
 from nhlora_hf.data.sources import load_examples
 from nhlora_hf.tuner.adapter import Adapter
@@ -63,13 +63,13 @@ def test_training_and_prediction_see_what_a_viewer_shows(tmp_path, run, name):
     np.testing.assert_allclose(np.asarray(to_rgb(open_image(path), None)), shown, atol=1)
 
     classifier, seen = Classifier.load(run), []
-    feed = Feed(
+    cache = FeatureCache(
         Adapter(classifier.model), load_examples(tmp_path, ["train"], None, None, False), tiny.processor(), 1, 0
     )
     classifier.model.register_forward_pre_hook(lambda _, __, kwargs: seen.append(kwargs), with_kwargs=True)
     with Image.open(path) as opened:
         classifier.predict([path, path.read_bytes(), opened])
-    assert torch.equal(seen[0]["pixel_values"], feed.pixels([0, 0, 0]))
+    assert torch.equal(seen[0]["pixel_values"], cache.pixels([0, 0, 0]))
 
 
 @pytest.mark.parametrize("side", [9_000, 100_000])

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import CLIPVisionModel, Dinov2Model, ViTModel
 
-from nhlora_hf.tuner.backbones import Backbone
+from nhlora_hf.backbones.base import Backbone
 from tests.support import tiny
 
 

@@ -61,7 +61,7 @@ def test_equals_a_dense_weight_matrix_for_each_image(kind, method):
     adapter.banks[1].routes.live_masks = {1: mask}
     with torch.no_grad():
         states = model(pixel_values=pixels, output_hidden_states=True).hidden_states
-        tokens = adapter.encode(adapter.prefix(pixels)).token
+        tokens = adapter.encode(adapter.frozen_blocks(pixels)).token
     for row, image in enumerate(pixels):
         expected = dense_states(base, model, image, {(2, 1): mask})
         for block in (2, 3):

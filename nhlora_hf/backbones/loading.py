@@ -1,0 +1,123 @@
+"""Loading a backbone and its preprocessing. No repository's own code is ever run."""
+
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from PIL import Image
+from safetensors import SafetensorError
+from transformers import MODEL_MAPPING, AutoConfig, AutoImageProcessor, CLIPVisionModel, PreTrainedConfig
+
+from nhlora_hf.backbones.base import check_supported
+from nhlora_hf.backbones.checkpoint import Checkpoint, require_whole
+from nhlora_hf.backbones.timm_vit import is_timm, load_timm_vit
+from nhlora_hf.data.preprocessing import MAX_IMAGE_SIZE, PROCESSOR_NAME
+from nhlora_hf.errors import NHLoraError, first_line, require
+from nhlora_hf.locations import hub_failure
+
+DEFAULT_BASE = "facebook/dinov2-small"
+logger = logging.getLogger(__name__)
+
+
+def load_backbone(name: str, revision: str | None = None, announce_head: bool = False) -> Any:
+    """A base model with every weight from its checkpoint. Its config's `_commit_hash` is the commit of a Hub model.
+
+    Args:
+        name: A folder, `user/name` or `user/name@revision`.
+        revision: The commit that an adapter pinned. Where there is none such, the newest is loaded.
+        announce_head: Whether to warn that a trained head is not carried over.
+    """
+    try:
+        checkpoint = Checkpoint.find(name, revision)
+        stored = PreTrainedConfig.get_config_dict(checkpoint.name, revision=checkpoint.commit)[0]
+        _require_one_special_token(name, stored, checkpoint.keys())
+        if is_timm(stored):
+            model = load_timm_vit(checkpoint.name, stored, checkpoint.tensors())
+        else:
+            model = _load_transformers_model(checkpoint)
+    except NHLoraError:
+        raise
+    except Exception as error:
+        advice = "check it, or give another with --base_model"
+        is_local = Path(name).expanduser().exists() or isinstance(error, SafetensorError)
+        failure = f"{first_line(error)}; {advice}" if is_local else hub_failure(error, advice)
+        raise NHLoraError(f"cannot load the base model {name}: {failure}") from error
+    model.name_or_path = model.config.name_or_path = checkpoint.name
+    model.config._commit_hash = checkpoint.commit
+    has_head = any("Classification" in architecture for architecture in stored.get("architectures") or [])
+    if announce_head and has_head:
+        logger.warning(
+            "%s has a trained head of its own. Its %d classes are not carried over: the adapter knows only the "
+            "classes that you teach it",
+            checkpoint.name,
+            model.config.num_labels,
+        )
+    return model
+
+
+def _require_one_special_token(name: str, stored: dict[str, Any], keys: list[str]) -> None:
+    """The head reads every token after the first as a patch."""
+    extra = stored.get("num_register_tokens") or stored.get("model_type") == "deit"
+    require(
+        not extra and not any(re.search(r"\b(reg|register|dist|distillation)_tokens?$", key) for key in keys),
+        f"{name} has register or distillation tokens, which are not supported; choose a base model with a class "
+        f"token alone, such as {DEFAULT_BASE}",
+    )
+
+
+def _load_transformers_model(checkpoint: Checkpoint) -> Any:
+    name, pinned = checkpoint.name, {"revision": checkpoint.commit or "main", "trust_remote_code": False}
+    config = AutoConfig.from_pretrained(name, **pinned)
+    if config.model_type == "clip":
+        config = config.vision_config
+    check_supported(config.model_type)
+    kind = CLIPVisionModel if config.model_type == "clip_vision_model" else MODEL_MAPPING[type(config)]
+    options: dict[str, Any] = {"add_pooling_layer": False} if config.model_type == "vit" else {}
+    options |= {"config": config, "dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    try:
+        if checkpoint.is_wrapped():
+            model, report = kind.from_pretrained(None, state_dict=checkpoint.tensors(), **options)
+        else:
+            model, report = kind.from_pretrained(name, use_safetensors=True, **pinned, **options)
+    except OSError:
+        checkpoint.require_safetensors()
+        raise
+    missing = [key for key in report["missing_keys"] if not key.endswith("mask_token")]  # only pre-training reads it
+    require_whole(name, missing, [key for key, *_ in report["mismatched_keys"]])
+    return model
+
+
+def whole_image_processor(backbone: Any, image_size: int | None) -> Any:
+    """The backbone's own normalisation, after a bicubic resize of the whole image.
+
+    Args:
+        backbone: What `load_backbone` returned.
+        image_size: The side of the resized image; by default, the backbone's own.
+    """
+    name, patch = backbone.config.name_or_path, backbone.config.patch_size
+    try:
+        own = _own_processor(name, getattr(backbone.config, "_commit_hash", None), backbone.config.image_size)
+    except (OSError, ValueError) as error:
+        advice = f"the base model needs a sound {PROCESSOR_NAME}"
+        failure = f"{first_line(error)}; {advice}" if Path(name).exists() else hub_failure(error, advice)
+        raise NHLoraError(f"cannot load the preprocessing of {name}: {failure}") from error
+    if image_size is None:
+        image_size = (own.crop_size if own.do_center_crop else own.size).get("height") or backbone.config.image_size
+    require(
+        patch <= image_size <= MAX_IMAGE_SIZE and image_size % patch == 0,
+        f"image_size must be a multiple of the patch size, {patch}, up to {MAX_IMAGE_SIZE}; not {image_size}",
+    )
+    size = {"height": image_size, "width": image_size}
+    whole = {"size": size, "do_resize": True, "do_center_crop": False, "resample": Image.Resampling.BICUBIC}
+    return type(own).from_dict(own.to_dict() | whole)
+
+
+def _own_processor(name: str, revision: str | None, side: int) -> Any:
+    stored = PreTrainedConfig.get_config_dict(name, revision=revision)[0]
+    if not is_timm(stored):
+        return AutoImageProcessor.from_pretrained(name, revision=revision, trust_remote_code=False, backend="pil")
+    scaling = {f"image_{key}": stored["pretrained_cfg"].get(key, [0.5] * 3) for key in ("mean", "std")}
+    return transformers.ViTImageProcessorPil(size={"height": side, "width": side}, **scaling)

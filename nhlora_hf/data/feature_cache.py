@@ -1,0 +1,107 @@
+"""`FeatureCache`: a task's images as the hidden states that leave the frozen blocks, computed once if they fit."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from nhlora_hf.data.bit_depth import most_bits_used, stored_bit_depth, warn_of_misfit
+from nhlora_hf.data.examples import Examples
+from nhlora_hf.data.images import is_deep
+from nhlora_hf.data.preprocessing import preprocess
+from nhlora_hf.distributed import rank, sum_over_processes, world_size
+
+GIGABYTE = 2**30
+
+
+def balanced_sample(labels: Tensor, size: int) -> Tensor:
+    """Up to `size` indices, drawn from the classes in turn; the same in every process."""
+    shuffled = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
+    grouped = shuffled[labels[shuffled].argsort(stable=True)]
+    counts = labels.bincount()
+    turn = torch.arange(len(labels)) - (counts.cumsum(0) - counts)[labels[grouped]]
+    return grouped[turn.argsort(stable=True)[:size]]
+
+
+class FrozenBlocks(Protocol):
+    """The part of a model that no learning changes."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def frozen_blocks(self, pixel_values: Tensor) -> Tensor:
+        """[B, T, d]: the hidden states that enter the first block that learns."""
+
+    def patch_features(self, hidden: Tensor, height: int) -> Tensor:
+        """What the head reads of the hidden states of images that are `height` pixels high."""
+
+
+@dataclass
+class Batch:
+    positions: Tensor  # in the indices that were asked for
+    labels: Tensor  # in the cache's classes
+    hidden: Tensor
+    patches: Tensor
+
+    def features(self, token: Tensor) -> Tensor:
+        """What the head reads."""
+        return torch.cat([token, self.patches], dim=1)
+
+
+class FeatureCache:
+    def __init__(
+        self, frozen: FrozenBlocks, examples: Examples, processor: Any, batch_size: int, budget: float
+    ) -> None:
+        """`budget` is in gigabytes. The model must be in evaluation mode."""
+        self.frozen, self.examples, self.processor, self.batch_size = frozen, examples, processor, batch_size
+        self.classes = examples.classes
+        position = {name: label for label, name in enumerate(self.classes)}
+        self.labels = torch.tensor([position[name] for name in examples.labels])
+        if (
+            processor and stored_bit_depth(processor) is None and is_deep(examples.image(0))
+        ):  # a processor that the user made
+            warn_of_misfit(processor, most_bits_used(processor, [examples]))
+        pixels = self.pixels([0])
+        self._height = pixels.shape[2]
+        first = frozen.frozen_blocks(pixels)[0]
+        self.kept = self._fill(first) if first.nbytes * len(self) <= budget * GIGABYTE else None
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def gigabytes(self) -> float:
+        return 0.0 if self.kept is None else self.kept.nbytes / GIGABYTE
+
+    def pixels(self, indices: list[int]) -> Tensor:
+        return torch.stack([preprocess(self.processor, self.examples.image(index)) for index in indices])
+
+    def hidden(self, indices: Tensor) -> Tensor:
+        if self.kept is None:
+            return self.frozen.frozen_blocks(self.pixels(indices.tolist()))
+        return self.kept[indices].to(self.frozen.device)
+
+    def batches(self, indices: Tensor | None = None) -> Iterator[Batch]:
+        """This process's share of `indices`, or of all examples."""
+        indices = torch.arange(len(self)) if indices is None else indices
+        device = self.frozen.device
+        for positions in torch.arange(len(indices)).split(self.batch_size)[rank() :: world_size()]:
+            hidden = self.hidden(indices[positions])
+            labels = self.labels[indices[positions]].to(device)
+            yield Batch(positions.to(device), labels, hidden, self.frozen.patch_features(hidden, self._height))
+
+    def balanced_sample(self, size: int) -> Tensor:
+        return balanced_sample(self.labels, size)
+
+    def _fill(self, first: Tensor) -> Tensor:
+        cache = torch.empty(len(self), *first.shape, dtype=first.dtype)
+        for indices in torch.arange(len(self)).split(self.batch_size * world_size()):
+            tokens = first.new_zeros(len(indices), *first.shape)
+            own = slice(rank() * self.batch_size, (rank() + 1) * self.batch_size)
+            if len(indices[own]):
+                tokens[own] = self.frozen.frozen_blocks(self.pixels(indices[own].tolist()))
+            sum_over_processes(tokens)
+            cache[indices] = tokens.cpu()
+        return cache

@@ -1,0 +1,44 @@
+"""A task's images as the training loop reads them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from nhlora_hf.data.examples import Examples
+from nhlora_hf.data.feature_cache import FeatureCache, FrozenBlocks
+from nhlora_hf.data.preprocessing import as_rgb, preprocess
+from nhlora_hf.errors import NHLoraError
+
+# An image goes on through the image processor. A tensor is taken for finished pixel values.
+Transform = Callable[[Image.Image], Image.Image | Tensor]
+
+
+class TrainingItems(Dataset[dict[str, Any]]):
+    """Holds no model, so that loader workers can take a copy."""
+
+    def __init__(self, cache: FeatureCache, transform: Transform | None) -> None:
+        self.source: Tensor | Examples | None = cache.examples if cache.kept is None else cache.kept
+        self.labels, self.processor, self.transform = cache.labels.tolist(), cache.processor, transform
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        item = {"indices": index, "labels": self.labels[index]}
+        if self.source is None:
+            raise NHLoraError("this task has ended, and its images are gone")
+        if isinstance(self.source, Tensor):
+            return item | {"hidden": self.source[index]}
+        image = self.source.image(index)
+        image = image if isinstance(image, Tensor) else as_rgb(self.processor, image)
+        return item | {"pixel_values": preprocess(self.processor, self.transform(image) if self.transform else image)}
+
+
+def hidden_states(frozen: FrozenBlocks, batch: dict[str, Tensor]) -> Tensor:
+    """The frozen blocks' output for a batch of training items. It joins the batch, so that they run once."""
+    if "hidden" not in batch:
+        batch["hidden"] = frozen.frozen_blocks(batch["pixel_values"])
+    return batch["hidden"].to(frozen.device)

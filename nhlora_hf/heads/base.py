@@ -1,0 +1,142 @@
+"""`Head`: what every head of an adapter shares. A subclass says how it scores, and how it is fitted."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from nhlora_hf.heads.statistics import ClassStatistics
+
+TRAINING_SCALE = 16.0
+
+
+@dataclass(frozen=True)
+class HeadSettings:
+    """What a head is told of its adapter.
+
+    Args:
+        width: Of the backbone. The first `width` features are the final token, of length 1.
+        grid: The other features are patch tokens of the frozen blocks, pooled to `grid` x `grid`; 0 for none.
+        shrinkage: The ridge, as a multiple of the mean variance.
+        patch_gain: How much to lean on the pooled patches. None lets held-out images decide.
+        reject_rate: The share of known images that the thresholds are to reject.
+    """
+
+    width: int
+    grid: int
+    shrinkage: float
+    patch_gain: float | None
+    reject_rate: float
+
+    @property
+    def features(self) -> int:
+        """How many numbers describe an image."""
+        return self.width * (1 + self.grid**2)
+
+
+class Head(nn.Module):
+    """The cosine between an image's features and each row of `weight`. Override `fit`, and `cosines` if need be.
+
+    Buffers are saved with the adapter. Only `weight` and `thresholds` may have a row for each class.
+
+    Args:
+        settings: The sizes and options.
+        rows: One for each class, and one more for each class that was merged into another.
+    """
+
+    reads_patches = True  # False gives it the final token alone
+    trains_rows = False  # True keeps the rows that gradient descent left, so that a task always takes steps
+    weight: Tensor
+    scale: Tensor
+    thresholds: Tensor
+
+    def __init__(self, settings: HeadSettings, rows: int) -> None:
+        super().__init__()
+        self.settings = settings
+        self.register_buffer("weight", torch.zeros(rows, settings.features))
+        self.register_buffer("scale", torch.tensor(TRAINING_SCALE))
+        self.register_buffer("thresholds", torch.zeros(rows))
+        self.members: Tensor | None = None
+
+    def fit(self, statistics: ClassStatistics, patch_gain: float, floor: float = 0.0) -> Tensor:
+        """Write the head's tensors. It runs after every task, and on copies to score held-out images.
+
+        Args:
+            statistics: Of all classes so far. Leave them as they are.
+            patch_gain: How much to lean on the pooled patches.
+            floor: The least total variance to assume.
+
+        Returns:
+            [rows]: how high each class's own images are expected to score. Ones will do.
+        """
+        self.weight = F.normalize(statistics.means, dim=1)
+        return torch.ones_like(statistics.counts)
+
+    def cosines(self, features: Tensor) -> Tensor:
+        """Scores between -1 and 1, [B, rows].
+
+        Args:
+            features: [B, features].
+        """
+        return F.normalize(features.float(), dim=1) @ self.weight.float().T
+
+    def imprint(self, class_means: Tensor) -> Tensor:
+        """Rows that stand for new classes until the task ends.
+
+        Args:
+            class_means: [new classes, features].
+        """
+        return F.normalize(class_means, dim=1)
+
+    def forward(self, features: Tensor) -> Tensor:
+        """Logits [B, classes].
+
+        Args:
+            features: [B, features].
+        """
+        with torch.autocast(features.device.type, enabled=False):
+            return self.by_class(self.scale * self.cosines(features))
+
+    def by_class(self, logits: Tensor) -> Tensor:
+        """Logits [B, classes]. A merged class's probability is the sum of its parts'.
+
+        Args:
+            logits: [B, rows].
+        """
+        if self.members is None:
+            return logits
+        return F.pad(logits, (0, 1), value=-torch.inf)[:, self.members.to(logits.device)].logsumexp(dim=2)
+
+    def rejects(self, logits: Tensor) -> Tensor:
+        """[B]: whether even the likeliest class falls short of its threshold.
+
+        Args:
+            logits: [B, classes].
+        """
+        (best, classes), thresholds = logits.max(dim=1), self.thresholds
+        if self.members is not None:
+            thresholds = F.pad(thresholds, (0, 1), value=torch.inf)[self.members.to(logits.device)].amin(dim=1)
+        return best < self.scale * thresholds[classes]
+
+    def grow(self, class_means: Tensor) -> None:
+        """Add a row for each new class, leaving the old classes' logits as they are.
+
+        Args:
+            class_means: [new classes, features].
+        """
+        self.weight = torch.cat([self.weight, self.imprint(class_means)])
+        self.thresholds = F.pad(self.thresholds, (0, len(class_means)), value=-1.0)
+
+    def group_rows(self, row_classes: list[int]) -> None:
+        """Set `members` [classes, most rows], which lists each class's rows, padded with -1.
+
+        Args:
+            row_classes: The class of each row; empty if no class was merged.
+        """
+        groups: list[list[int]] = [[] for _ in set(row_classes)]
+        for row, owner in enumerate(row_classes):
+            groups[owner].append(row)
+        most = max(map(len, groups), default=0)
+        padded = [rows + [-1] * (most - len(rows)) for rows in groups]
+        self.members = torch.tensor(padded, device="cpu") if groups else None

@@ -1,0 +1,86 @@
+"""Calibration: the class rows, a scale that makes scores probabilities, and the rejection thresholds."""
+
+import copy
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from nhlora_hf.heads.base import TRAINING_SCALE, Head
+from nhlora_hf.heads.collection import NewClasses
+from nhlora_hf.heads.held_out import HeldOut, best_log_scale
+from nhlora_hf.heads.patch_gain import GAINS, chosen_gain, gain_losses
+from nhlora_hf.heads.statistics import ClassStatistics
+
+QUANTILES = 20
+
+
+@dataclass
+class Confidence:
+    """How each class's held-out images scored, in units that stay comparable as the head changes."""
+
+    images: Tensor  # [classes]: how many were scored
+    quantiles: Tensor  # [classes, QUANTILES] of the top cosine over its class's unit
+    log_scale: Tensor  # [classes]: the best softmax scale, times the mean unit
+    units: Tensor  # [classes], under the present head
+    gain_losses: Tensor  # [classes, GAINS]: their summed log loss under each gain of the pooled patches
+
+    @classmethod
+    def empty(cls, classes: int, device: torch.device) -> Self:
+        return cls(
+            *(torch.zeros(classes, *shape, device=device) for shape in [(), (QUANTILES,), (), (), (len(GAINS),)])
+        )
+
+
+def teach_head(
+    head: Head, statistics: ClassStatistics, confidence: Confidence, new: NewClasses, scored: bool = True
+) -> None:
+    """Add a task to the stored statistics, and calibrate. Unless `scored`, the scale stays and nothing is rejected."""
+    statistics.merge(new.statistics, new.rows)
+    confidence.gain_losses += gain_losses(new.sample, statistics, head.settings)
+    if scored:
+        _score_held_out(copy.deepcopy(head), statistics, confidence, new.sample)
+    calibrate(head, statistics, confidence)
+
+
+def calibrate(head: Head, statistics: ClassStatistics, confidence: Confidence) -> None:
+    """Rebuild the head from the stored statistics."""
+    confidence.units = head.fit(statistics, chosen_gain(confidence.gain_losses, head.settings))
+    weights = confidence.images.clamp_max(QUANTILES)  # so that large classes do not speak for all
+    if not weights.any():
+        head.scale.fill_(TRAINING_SCALE)
+        head.thresholds = torch.full_like(weights, -1.0)
+        return
+    head.scale = ((confidence.log_scale * weights).sum() / weights.sum()).exp() / confidence.units.mean()
+    level = _weighted_quantiles(confidence.quantiles, weights, weights.new_tensor([head.settings.reject_rate]))
+    head.thresholds = level * confidence.units
+
+
+def _score_held_out(head: Head, statistics: ClassStatistics, confidence: Confidence, sample: HeldOut) -> None:
+    """Record how images score once `head` is fitted without them. The statistics must hold them."""
+    scored = []
+    for fold in sample.folds(statistics, head.settings.width):
+        units = head.fit(fold.others, chosen_gain(confidence.gain_losses, head.settings), fold.floor)
+        cosines = head.cosines(fold.features)
+        top, best = cosines.max(dim=1)
+        scored.append((cosines / units.mean(), top / units[best], fold.rows))
+    if not scored:
+        return
+    relative, tops, rows = (torch.cat(parts) for parts in zip(*scored, strict=True))
+    log_scale, _ = best_log_scale(relative, rows)
+    levels = (torch.arange(QUANTILES, device=tops.device) + 0.5) / QUANTILES
+    for row in rows.unique().tolist():
+        own, held = tops[rows == row], float(confidence.images[row])
+        weights = own.new_tensor([held / QUANTILES] * QUANTILES + [1.0] * len(own))
+        values = torch.cat([confidence.quantiles[row], own])
+        confidence.quantiles[row] = _weighted_quantiles(values[:, None], weights, levels)
+        confidence.log_scale[row] = confidence.log_scale[row].lerp(log_scale, len(own) / (held + len(own)))
+        confidence.images[row] += len(own)
+
+
+def _weighted_quantiles(values: Tensor, row_weights: Tensor, levels: Tensor) -> Tensor:
+    used = row_weights > 0
+    ordered, order = values[used].flatten().sort(stable=True)
+    mass = row_weights[used].repeat_interleave(values.shape[1])[order].cumsum(0)
+    return ordered[torch.searchsorted(mass, levels * mass[-1]).clamp_max(len(ordered) - 1)]

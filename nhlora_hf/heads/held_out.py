@@ -1,0 +1,65 @@
+"""A sample of the open task's features, and the statistics as they would be without a part of it."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nhlora_hf.data.feature_cache import FeatureCache
+from nhlora_hf.distributed import sum_over_processes
+from nhlora_hf.heads.statistics import ClassStatistics
+
+SAMPLE_IMAGES = 2048
+FOLDS = 4
+
+
+@dataclass
+class Fold:
+    features: Tensor
+    rows: Tensor
+    others: ClassStatistics  # of all images but these
+    floor: float  # taking images out may leave only rounding errors, so the ridge assumes this total variance
+
+
+class HeldOut:
+    """It is dropped when the task ends."""
+
+    def __init__(self, cache: FeatureCache, rows: Tensor, features: int) -> None:
+        """`rows` are those of the cache's classes in the head."""
+        sample = cache.balanced_sample(SAMPLE_IMAGES)
+        self._places = torch.full((len(cache),), -1).index_copy(0, sample, torch.arange(len(sample))).to(rows.device)
+        self.rows = rows[cache.labels[sample].to(rows.device)]
+        self.features = torch.zeros(len(sample), features, device=rows.device)
+
+    def add(self, positions: Tensor, features: Tensor) -> None:
+        places = self._places[positions]
+        self.features[places[places >= 0]] = features[places >= 0]
+
+    def reduce(self) -> None:
+        sum_over_processes(self.features)
+
+    def folds(self, statistics: ClassStatistics, width: int) -> Iterator[Fold]:
+        """`statistics` must hold the sample. A class's only image is in no fold."""
+        order = self.rows.argsort(stable=True)
+        order = order[statistics.counts[self.rows[order]] > 1]
+        floor = float(statistics.variance() @ statistics.gain(width).square()) / 2
+        for start in range(min(FOLDS, len(order))):
+            held = order[start::FOLDS]
+            fold = Fold(self.features[held], self.rows[held], copy.deepcopy(statistics), floor)
+            fold.others.add(fold.features, fold.rows, sign=-1)
+            yield fold
+
+
+def best_log_scale(scores: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Temperature scaling, and each image's loss under it. Platt's smoothed targets keep the scale finite."""
+    if scores.shape[1] < 2:
+        return scores.new_tensor(2.0), scores.new_zeros(len(rows))
+    candidates, doubt = torch.linspace(0, 4.5, 91, device=scores.device), 1 / (len(rows) + 2)
+    losses = torch.stack(
+        [F.cross_entropy(scores * value.exp(), rows, label_smoothing=doubt, reduction="none") for value in candidates]
+    )
+    best = losses.sum(dim=1).argmin()
+    return candidates[best], losses[best]

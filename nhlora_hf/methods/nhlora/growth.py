@@ -1,0 +1,125 @@
+"""Carrying out one block's decision: growing before training, then hardening and damping after it."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nhlora_hf.methods.nhlora import lowrank
+from nhlora_hf.methods.nhlora.decisions import EXPAND, Decision
+from nhlora_hf.methods.nhlora.input_statistics import InputStatistics, floored
+from nhlora_hf.methods.nhlora.state import BlockState
+from nhlora_hf.tuner.bank import Bank, BankValues, LowRank
+from nhlora_hf.tuner.config import NHLoraConfig
+
+ENOUGH_CLASSES = 8
+ENOUGH_ERRORS = 0.1
+
+
+def trust(classes: int, error_rate: float) -> float:
+    """How much of its change a task may keep.
+
+    Training on a few classes erases what tells other classes apart. That is worth it only if they were being confused.
+    """
+    return min(max(classes / ENOUGH_CLASSES, error_rate / ENOUGH_ERRORS), 1.0)
+
+
+def place_keys(bank: Bank, slots: list[InputStatistics]) -> None:
+    """Centroid routing reads the slots' statistics; learnt keys stay as they are."""
+    if not bank.routes.learnt:
+        for key, slot in zip(bank.routes.keys, slots, strict=True):
+            key.copy_(slot.mean)
+        bank.routes.variance = floored(torch.stack([slot.variance for slot in slots]).mean(dim=0))
+
+
+def grow(bank: Bank, block: BlockState, decision: Decision, task: InputStatistics) -> "Growth":
+    """Add the slot and the ranks that `decision` asks for, and unfreeze what is to train."""
+    slot, values = decision.slot, bank.read()
+    opened = slot == len(bank.ranks)
+    if decision.trains_core:
+        gate = values.gate.new_tensor(decision.signals["gate"])
+        values.core = [(a, b * values.gate / gate) for a, b in values.core]  # so that the output does not jump
+        values.gate = gate
+    if opened:
+        values.slots.append(bank.fresh(0) if decision.source is None else values.slots[decision.source])
+        values.keys.append(F.normalize(bank.routes.query @ task.mean, dim=0) if bank.routes.learnt else task.mean)
+    if slot is not None:
+        values.slots[slot] = lowrank.add(values.slots[slot], bank.fresh(decision.new_ranks))
+    bank.write(values)
+    if opened:
+        place_keys(bank, [*block.slots, task])
+    bank.let_learn(decision.trains_core, slot, router=True)
+    old_ranks = 0 if slot is None else bank.ranks[slot] - decision.new_ranks
+    core_share = task.images / (task.images + block.core_images)
+    return Growth(bank, block, decision, opened, values, old_ranks, core_share, [1.0] * len(bank.ranks))
+
+
+@dataclass
+class Growth:
+    bank: Bank
+    block: BlockState
+    decision: Decision
+    opened: bool  # whether its slot is new
+    start: BankValues  # before training
+    old_ranks: int  # that the slot had or copied
+    core_share: float  # the task's, of all images that the core has trained on
+    stability: list[float]  # equation 41, for each slot
+    learnt_rank: float | None = None
+
+    def settle(self, gate: Tensor, mask: Tensor, images: int, config: NHLoraConfig, trusted: float) -> None:
+        """Keep the ranks that `mask` leaves on, and of each change its share of the images served, times `trusted`."""
+        values, start, slot, damping = self.bank.read(), self.start, self.decision.slot, config.damping
+        if self.decision.trains_core:
+            share = self.core_share * trusted if damping else 1.0
+            values.core = _between(start.core, values.core, gate.new_full(values.core[0][0].shape[:1], share))
+            values.gate = start.gate.lerp(gate, share)
+            self.block.core_images += images
+        if slot is not None:
+            kept = mask > 0.5
+            self._measure(slot, lowrank.take(values.slots[slot], kept))
+            served = 0 if self.opened or not damping else self.block.slots[slot].images
+            counted = max(images, config.damping_images)  # a small task has already taken few steps
+            shares = torch.full_like(mask, counted / (counted + served))
+            if self.decision.action == EXPAND:
+                shares[self.old_ranks :] = 1
+            if damping:
+                shares *= trusted
+            values.slots[slot] = lowrank.take(_between(start.slots[slot], values.slots[slot], shares), kept)
+        self.bank.write(values)
+
+    def _measure(self, slot: int, trained: LowRank) -> None:
+        """Equation 41, and the effective rank of what was learnt."""
+        start = self.start.slots[slot]
+        change = lowrank.add(trained, start, (1.0, -1.0))
+        self.stability[slot] = math.exp(-lowrank.norm(change) / (lowrank.norm(start) + 1e-8))
+        self.learnt_rank = sum(lowrank.effective_rank(lowrank.svd(a, b)[1]) for a, b in change) / len(change)
+
+    def record(self, task: InputStatistics, pooled: Tensor) -> Tensor:
+        """Add the task to its slot's statistics. Returns the usage of each slot by `pooled` (equation 40)."""
+        block, slot = self.block, self.decision.slot
+        if self.opened:
+            block.slots.append(task)
+        elif slot is not None:
+            block.slots[slot] = block.slots[slot].merged(task)
+        if slot is not None:
+            place_keys(self.bank, block.slots)
+        usage = self.bank.routes.weights(pooled).mean(dim=0)
+        if self.opened:
+            # Old images are gone. Take them to stray into the new slot as the new ones stray into theirs.
+            strays = block.routing * usage[:-1].clamp_max(0.5)
+            rest = block.routing - strays
+            block.routing = torch.cat([rest, 1 - rest.sum(dim=1, keepdim=True)], dim=1).clamp_min(0)
+        return usage
+
+    def exposure(self) -> Tensor:
+        """[classes]: each stored class's share of routing to what was trained."""
+        slot = self.decision.slot
+        if slot is None or (self.decision.trains_core and self.core_share > 0.5):
+            return self.block.routing.new_ones(len(self.block.routing))
+        return self.block.routing[:, slot].clone()
+
+
+def _between(start: LowRank, end: LowRank, shares: Tensor) -> LowRank:
+    return [(a.lerp(c, shares[:, None]), b.lerp(d, shares)) for (a, b), (c, d) in zip(start, end, strict=True)]

@@ -1,0 +1,136 @@
+"""Everything that further learning needs: objects during a task, and tensors under fixed keys in between."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from nhlora_hf.errors import require, shortlist
+from nhlora_hf.heads.calibration import Confidence
+from nhlora_hf.heads.statistics import ClassStatistics
+from nhlora_hf.methods.nhlora.history import HORIZON, History
+from nhlora_hf.methods.nhlora.input_statistics import InputStatistics
+from nhlora_hf.methods.nhlora.planner import Planner
+from nhlora_hf.tuner.adapter import Adapter
+from nhlora_hf.tuner.state import STATE_NAME
+
+# The keys of continual_state.safetensors, and the field that each fills. Files depend on the left side alone.
+STATISTICS_KEYS = {
+    "moments.counts": "counts",
+    "moments.means": "means",
+    "moments.scatter": "scatter",
+    "moments.freedom": "freedom",
+    "moments.discounted": "discounted",
+}
+CONFIDENCE_KEYS = {
+    "confidence.images": "images",
+    "confidence.quantiles": "quantiles",
+    "confidence.log_scale": "log_scale",
+    "confidence.units": "units",
+    "confidence.gain_losses": "gain_losses",
+}
+HISTORY_KEYS = {
+    "history.states": "states",
+    "history.outcomes": "outcomes",
+    "history.priors": "priors",
+    "history.hindsight": "hindsight",
+}
+BLOCK_KEYS = ("block.{}.sizes", "block.{}.spreads", "block.{}.routing", "block.{}.core_images")
+PLANNER_KEY = "planner.{}"
+
+
+@dataclass
+class BlockState:
+    slots: list[InputStatistics]  # of the images that each slot was trained on
+    routing: Tensor  # [classes, slots]: each class's mean routing
+    core_images: float = 0.0
+
+    def tensors(self, width: int) -> tuple[Tensor, ...]:
+        """In the order of `BLOCK_KEYS`."""
+        sizes = torch.tensor([[slot.images, slot.classes] for slot in self.slots]).reshape(-1, 2)
+        inputs = [torch.stack([slot.mean, slot.variance, slot.class_variance]) for slot in self.slots]
+        stacked = torch.stack(inputs) if inputs else torch.zeros(0, 3, width)
+        return sizes, stacked, self.routing, torch.tensor(self.core_images)
+
+    @classmethod
+    def read(cls, sizes: Tensor, inputs: Tensor, routing: Tensor, core_images: Tensor) -> Self:
+        slots = [InputStatistics(*size, *own.unbind()) for size, own in zip(sizes.tolist(), inputs, strict=True)]
+        return cls(slots, routing, float(core_images))
+
+
+@dataclass
+class LearningState:
+    statistics: ClassStatistics
+    confidence: Confidence
+    blocks: list[BlockState]
+    history: History
+    planner: Planner
+    log: list[dict[str, Any]]
+
+    @property
+    def served_unlabeled(self) -> bool:
+        """Then a slot may have images that no stored routing speaks for."""
+        return any(entry.get("unlabeled") for entry in self.log)
+
+    def change_classes(self, change: Callable[[Tensor], Tensor]) -> None:
+        """Put every tensor that has a row for each class through `change`."""
+        owned: list[tuple[object, str]] = [(self.statistics, "counts"), (self.statistics, "means")]
+        owned += [(self.confidence, name) for name in CONFIDENCE_KEYS.values()]
+        for owner, name in [*owned, *((block, "routing") for block in self.blocks)]:
+            setattr(owner, name, change(getattr(owner, name)))
+
+
+def read_state(adapter: Adapter) -> LearningState:
+    """A working copy: the adapter's own changes only on `commit_state`."""
+    state, saved = _blank(adapter), adapter.state
+    if not saved.log:
+        return state
+    stored = {"moments.discounted": state.statistics.discounted} | saved.tensors  # format 1 has none
+    _check(stored, _tensors(adapter, state))
+    stored = {key: tensor.to(adapter.device, copy=True) for key, tensor in stored.items()}
+    state.planner.load_state_dict({name: stored[PLANNER_KEY.format(name)] for name in state.planner.state_dict()})
+    return LearningState(
+        ClassStatistics(**{name: stored[key] for key, name in STATISTICS_KEYS.items()}),
+        Confidence(**{name: stored[key] for key, name in CONFIDENCE_KEYS.items()}),
+        [BlockState.read(*(stored[key.format(bank.index)] for key in BLOCK_KEYS)) for bank in adapter.banks],
+        History(**{name: stored[key] for key, name in HISTORY_KEYS.items()}),
+        state.planner,
+        list(saved.log),
+    )
+
+
+def commit_state(adapter: Adapter, state: LearningState) -> None:
+    adapter.commit({key: t.detach().cpu().contiguous() for key, t in _tensors(adapter, state).items()}, state.log)
+
+
+def _blank(adapter: Adapter) -> LearningState:
+    (classes, features), banks, device = adapter.head.weight.shape, adapter.banks, adapter.device
+    with torch.device(device):
+        nowhere = InputStatistics(0.0, 0.0, *torch.zeros(3, adapter.backbone.width))
+        blocks = [BlockState([nowhere] * len(bank.ranks), torch.zeros(classes, len(bank.ranks))) for bank in banks]
+        history = History.empty(len(banks))
+    statistics, confidence = ClassStatistics.empty(classes, features, device), Confidence.empty(classes, device)
+    return LearningState(statistics, confidence, blocks, history, Planner(len(banks)).to(device), [])
+
+
+def _tensors(adapter: Adapter, state: LearningState) -> dict[str, Tensor]:
+    owners = [(state.statistics, STATISTICS_KEYS), (state.confidence, CONFIDENCE_KEYS), (state.history, HISTORY_KEYS)]
+    tensors = {key: getattr(owner, name) for owner, keys in owners for key, name in keys.items()}
+    for bank, block in zip(adapter.banks, state.blocks, strict=True):
+        tensors.update(
+            zip((key.format(bank.index) for key in BLOCK_KEYS), block.tensors(adapter.backbone.width), strict=True)
+        )
+    return tensors | {PLANNER_KEY.format(name): tensor for name, tensor in state.planner.state_dict().items()}
+
+
+def _check(stored: dict[str, Tensor], expected: dict[str, Tensor]) -> None:
+    tasks = min(stored.get("history.states", torch.zeros(0)).shape[:1], (HORIZON,))
+
+    def fits(key: str) -> bool:
+        shape = (*tasks, *expected[key].shape[1:]) if key in HISTORY_KEYS else expected[key].shape
+        return stored[key].shape == shape and stored[key].dtype == torch.float32 and bool(stored[key].isfinite().all())
+
+    wrong = sorted(key for key in {*stored, *expected} if key not in stored or key not in expected or not fits(key))
+    require(not wrong, f"{STATE_NAME} is damaged at {shortlist(wrong, 3)}; copy or download the adapter again")

@@ -1,0 +1,139 @@
+"""`ContinualArguments`: `TrainingArguments` with NH-LoRA's defaults. Epochs and schedules apply to each task."""
+
+import copy
+import logging
+from dataclasses import dataclass
+from typing import Any, Self
+
+from transformers import TrainingArguments
+
+from nhlora_hf.data.streams import Task
+from nhlora_hf.data.training_items import Transform
+from nhlora_hf.errors import require, require_known
+from nhlora_hf.evaluation.probes import PROBES
+from nhlora_hf.fields import check_range
+from nhlora_hf.methods.open_task import OpenTask, begin_task
+
+logger = logging.getLogger(__name__)
+
+# What a resumed run must share with the run that it continues.
+RESULT_SETTINGS = (
+    "seed data_seed num_train_epochs max_steps learning_rate lr_scheduler_type lr_scheduler_kwargs warmup_steps "
+    "optim optim_args weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm bf16 fp16 dataloader_drop_last "
+    "train_sampling_strategy"
+)
+
+# Keys that cannot be followed, each with the values that ask for nothing, and the reason.
+REFUSED: dict[str, tuple[list[Any], str]] = {
+    "train_sampling_strategy": (["random", "sequential"], "images have no lengths; use random or sequential"),
+    "hub_revision": ([None, "main"], "tasks go to the main branch, each with a tag"),
+}
+# These have never had an effect, so a warning is enough. The first of the values replaces the user's.
+IGNORED: dict[str, tuple[list[Any], str]] = {
+    "label_smoothing_factor": ([0.0], "each method has its own loss"),
+    "neftune_noise_alpha": ([None], "the embeddings are frozen and cached; use augmentation"),
+    "label_names": ([["labels"], None], "the labels come from the task; use label_column"),
+    "bf16_full_eval": ([False], "it would round the adapter for good; use bf16"),
+    "fp16_full_eval": ([False], "it would round the adapter for good; use fp16"),
+    "resume_from_checkpoint": ([None], "set resume to true, which finds the checkpoint itself"),
+    # Only a checkpoint that is whole may push out the one before, so Trainer must not rotate them.
+    "save_total_limit": ([None], "the last checkpoint is kept, and the folder of every task"),
+    "save_only_model": ([False], "resuming needs the optimizer's state"),
+    "save_on_each_node": ([False], "one process writes, to a file system that all must share"),
+    "enable_jit_checkpoint": ([False], "SIGTERM always saves a checkpoint"),
+    "dataloader_persistent_workers": ([False], "workers would keep a task's images after it has ended"),
+    "ddp_find_unused_parameters": ([False, None], "every trainable weight has a gradient at every step"),
+    "ddp_broadcast_buffers": ([False, None], "the buffers are the same in all processes"),
+    "hub_strategy": (["every_save"], "each finished task is pushed, and no checkpoint"),
+    "hub_always_push": ([False], "each finished task is pushed, and no checkpoint"),
+}
+# These build parameter groups of their own, or step during the backward pass.
+UNSUPPORTED_OPTIMIZERS = ("galore", "apollo", "lomo", "adalomo")
+
+
+@dataclass
+class ContinualArguments(TrainingArguments):
+    learning_rate: float = 2e-3
+    lr_scheduler_type: str = "cosine"
+    per_device_train_batch_size: int = 32
+    per_device_eval_batch_size: int = 32
+    max_grad_norm: float = 0.0
+    logging_steps: float = 10
+    save_strategy: str = "epoch"
+
+    resume: bool = False
+    prefix_cache_gb: float = 2.0
+    eval_every_tasks: int = 1
+    task_il: bool = False
+    probes: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        check_range(self, "per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps", 1)
+        check_range(self, "learning_rate num_train_epochs", 1e-12)
+        check_range(self, "prefix_cache_gb", 0)
+        check_range(self, "eval_every_tasks", 1)
+        check_range(self, "seed", 0, 2**32 - 1)
+        require_known(self.probes or [], PROBES, "probe")
+        super().__post_init__()
+
+    @classmethod
+    def adopt(cls, given: TrainingArguments) -> Self:
+        """A copy, set up as the trainer needs it. Refuses what cannot work, and warns of each key that it ignores.
+
+        Args:
+            given: Any `TrainingArguments`. They are left as they are.
+        """
+        args: Any = copy.copy(given)
+        if not isinstance(args, cls):
+            args.__class__ = cls  # the fields of our own fall back on their defaults
+        refuse_unsupported(args)
+        require(
+            not args.load_best_model_at_end, "load_best_model_at_end is not supported: a task ends on its last step"
+        )
+        args._drop_ignored()
+        use_one_gpu(args)
+        args.remove_unused_columns = args.logging_nan_inf_filter = False
+        args.dataloader_pin_memory &= args.device.type == "cuda"
+        return args
+
+    def _drop_ignored(self) -> None:
+        for key, (neutral, reason) in IGNORED.items():
+            value = getattr(self, key)
+            if value not in neutral and self.process_index == 0:
+                logger.warning("%s is ignored: %s", key, reason)
+            if value is None or value not in neutral:
+                setattr(self, key, neutral[0])
+
+    def result_settings(self) -> dict[str, Any]:
+        batch = self.per_device_train_batch_size * self.gradient_accumulation_steps * self.world_size
+        return {name: getattr(self, name) for name in RESULT_SETTINGS.split()} | {"global_batch_size": batch}
+
+
+def refuse_unsupported(args: TrainingArguments) -> None:
+    for key, (neutral, reason) in REFUSED.items():
+        require(getattr(args, key) in neutral, f"{key} cannot be {getattr(args, key)}: {reason}")
+    require(not (args.fsdp or args.deepspeed), "FSDP and DeepSpeed are not supported; use DDP")
+    reentrant = (args.activation_checkpointing_kwargs or {}).get("use_reentrant")
+    require(not reentrant, "reentrant checkpointing drops the adapter's gradients; set use_reentrant to false")
+    require(
+        not args.optim.startswith(UNSUPPORTED_OPTIMIZERS),
+        "GaLore, APOLLO and LOMO are not supported: each part of an adapter has its own rate. Choose another optim",
+    )
+
+
+def use_one_gpu(args: TrainingArguments) -> None:
+    if args.n_gpu > 1:  # Trainer would take DataParallel, whose replicas lose the routing and the losses' state
+        logger.warning("using one of %d GPUs; to use all, start with accelerate launch", args.n_gpu)
+        args._n_gpu = 1
+
+
+def begin_with(
+    args: TrainingArguments, model: Any, task: Task, processor: Any, transform: Transform | None
+) -> OpenTask:
+    """`begin_task`, as a trainer's arguments ask for it."""
+    # Sensing takes gradients, so it must fit wherever a training step does.
+    batch_size = min(args.per_device_train_batch_size, args.per_device_eval_batch_size)
+    budget = getattr(args, "prefix_cache_gb", 0)
+    return begin_task(
+        model, task, processor, seed=args.seed, batch_size=batch_size, prefix_cache_gb=budget, transform=transform
+    )

@@ -1,0 +1,71 @@
+"""Events at the two ends of a task."""
+
+import weakref
+from typing import Any
+
+from transformers import TrainerCallback
+
+from nhlora_hf.data.streams import Task
+from nhlora_hf.errors import require
+from nhlora_hf.methods.open_task import end_task
+from nhlora_hf.trainer.arguments import begin_with
+from nhlora_hf.trainer.checkpoints import CheckpointingTrainer
+from nhlora_hf.trainer.stock import take_over
+from nhlora_hf.tuner.forward import NO_OPEN_TASK
+
+
+class ContinualCallback(TrainerCallback):
+    """Subclass it for your own work at the ends of each task of a `ContinualTrainer`."""
+
+    def on_task_begin(self, args: Any, state: Any, control: Any, *, model: Any, task: Task, **kwargs: Any) -> None:
+        """After planning and growth, before the optimizer is built.
+
+        Args:
+            args: The `ContinualArguments`.
+            state: The `TrainerState`.
+            control: The `TrainerControl`.
+            model: The model that learns.
+            task: The task that begins.
+            **kwargs: `processing_class` and `train_transform`.
+        """
+
+    def on_task_end(self, args: Any, state: Any, control: Any, *, model: Any, task: Task, **kwargs: Any) -> None:
+        """After consolidation and calibration, before the task is evaluated and saved.
+
+        Args:
+            args: The `ContinualArguments`.
+            state: The `TrainerState`.
+            control: The `TrainerControl`.
+            model: The model that learns.
+            task: The task that has ended.
+            **kwargs: `processing_class` and `train_transform`.
+        """
+
+
+class NHLoraCallback(ContinualCallback):
+    """Plans before a task's steps, and consolidates after them. `ContinualTrainer` adds one by itself.
+
+    With transformers' own `Trainer`, `trainer.add_callback(NHLoraCallback(trainer))` makes each `train()` one task.
+
+    Args:
+        trainer: A stock `Trainer`, whose model has an NH-LoRA adapter.
+        class_names: The name of each label, by its number. By default they are the data set's, or else the `id2label`
+            that the base model was loaded with. A name that the adapter knows is the same class again.
+    """
+
+    def __init__(self, trainer: Any = None, class_names: list[str] | None = None) -> None:
+        require(trainer is not None or class_names is None, "class_names is for a stock Trainer; pass that too")
+        if trainer is not None:
+            require(not isinstance(trainer, CheckpointingTrainer), "ContinualTrainer adds its own NHLoraCallback")
+            take_over(trainer, class_names)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        require(hasattr(kwargs["model"], "open_task"), NO_OPEN_TASK)
+
+    def on_task_begin(self, args: Any, state: Any, control: Any, *, model: Any, task: Task, **kwargs: Any) -> None:
+        self.lesson = weakref.proxy(
+            begin_with(args, model, task, kwargs["processing_class"], kwargs["train_transform"])
+        )
+
+    def on_task_end(self, args: Any, state: Any, control: Any, *, model: Any, task: Task, **kwargs: Any) -> None:
+        end_task(model.open_task)

@@ -1,0 +1,66 @@
+"""A task's checkpoints in a run folder. One counts only once it is whole, and only then replaces the one before."""
+
+import json
+import logging
+import shutil
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import Trainer
+
+from nhlora_hf.distributed import on_main_process
+from nhlora_hf.trainer.step_trainer import StepTrainer
+
+WHOLE_MARK = "whole"
+logger = logging.getLogger(__name__)
+
+
+class CheckpointingTrainer(StepTrainer):
+    _checkpoints = Path()
+
+    def _remaining_steps(self) -> Callable[[], object]:
+        """What takes the open task from its latest checkpoint to its last step."""
+        latest = on_main_process(self._latest_checkpoint)
+        progress = json.loads((latest / "trainer_state.json").read_text()) if latest else None
+        if progress and progress["global_step"] >= progress["max_steps"]:
+            return partial(self._load_from_checkpoint, str(latest))
+        if latest and not self._has_same_rate_groups(latest):
+            logger.warning("%s was trained with other learning rates, so its task starts again", latest)
+            on_main_process(lambda: shutil.rmtree(self._checkpoints))
+            latest = None
+        return partial(Trainer.train, self, latest and str(latest))
+
+    def _has_same_rate_groups(self, checkpoint: Path) -> bool:
+        """Version 0.1 gave all of `adapters: nhlora` one rate, and that optimizer's state does not load into ours."""
+        stored = on_main_process(
+            lambda: len(torch.load(checkpoint / "optimizer.pt", map_location="cpu", weights_only=True)["param_groups"])
+        )
+        return stored == len(self._open_task.parameter_groups(self.args.learning_rate))
+
+    def _latest_checkpoint(self) -> Path | None:
+        whole = [mark.parent for mark in self._checkpoints.glob(f"checkpoint-*/{WHOLE_MARK}")]
+        return max(whole, key=lambda folder: int(folder.name.rpartition("-")[2]), default=None)
+
+    def _get_output_dir(self, trial: object) -> str:
+        return str(self._checkpoints)
+
+    def _save_checkpoint(self, model: Any, trial: object) -> None:
+        folder = self._checkpoints / f"checkpoint-{self.state.global_step}"
+
+        def seal() -> None:
+            (folder / WHOLE_MARK).touch()
+            for older in set(self._checkpoints.iterdir()) - {folder}:
+                shutil.rmtree(older)
+
+        if on_main_process((folder / WHOLE_MARK).exists):
+            return
+        self._save_trainable(folder)
+        try:
+            super()._save_checkpoint(model, trial)
+        except RuntimeError as error:  # how torch.save reports a full disk
+            raise OSError(f"cannot write {folder}; is the disk full?") from error
+        self.accelerator.wait_for_everyone()
+        on_main_process(seal)

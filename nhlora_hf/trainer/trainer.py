@@ -1,0 +1,301 @@
+"""`ContinualTrainer`: one task after another, each evaluated, saved and, if asked, published."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import ConcatDataset
+from transformers import ProgressCallback, TrainerCallback, TrainingArguments, set_seed
+
+from nhlora_hf.data.streams import Task
+from nhlora_hf.data.training_items import Transform
+from nhlora_hf.distributed import on_main_process
+from nhlora_hf.errors import NHLoraError, TrainingInterruptedError, require, shortlist
+from nhlora_hf.evaluation.efficiency import slot_changes
+from nhlora_hf.evaluation.task_probes import TASK_IL, TaskProbes
+from nhlora_hf.evaluation.task_tests import TaskTests
+from nhlora_hf.methods.base import Method
+from nhlora_hf.methods.interface import PROBE, last_task
+from nhlora_hf.methods.open_task import method_of, task_seed
+from nhlora_hf.storage.folder import require_storable, save_model
+from nhlora_hf.storage.publish import push
+from nhlora_hf.trainer.arguments import ContinualArguments
+from nhlora_hf.trainer.callback import ContinualCallback, NHLoraCallback
+from nhlora_hf.trainer.checkpoints import CheckpointingTrainer
+from nhlora_hf.trainer.interruption import Interruption
+from nhlora_hf.trainer.progress import TaskProgress
+from nhlora_hf.trainer.run_folder import SECOND_HEAD, RunFolder
+
+logger = logging.getLogger(__name__)
+
+
+class ContinualTrainer(CheckpointingTrainer):
+    """Learns one task after another, and evaluates, saves and, if asked, publishes each.
+
+    Args:
+        model: A `PeftModel` with an NH-LoRA adapter, or a `Method`.
+        args: `ContinualArguments`, or any `TrainingArguments`. Epochs and schedules apply to each task.
+        processing_class: The image processor, which must give every image one size.
+        callbacks: `TrainerCallback`s. A `ContinualCallback` also hears of each task's two ends.
+        train_transform: Augments each training image.
+        run_config: Recorded in `results.json`, and compared on resume.
+        **kwargs: For `Trainer`.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        args: TrainingArguments,
+        *,
+        processing_class: Any = None,
+        callbacks: list[TrainerCallback] | None = None,
+        train_transform: Transform | None = None,
+        run_config: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self._method = method = method_of(model)
+        for key in ("push_to_hub", "activation_checkpointing") if isinstance(method, Method) else ():
+            require(
+                not getattr(args, key), f"{key} works only with NH-LoRA, not with {method.run_settings()['method']}"
+            )
+        require(processing_class is not None, "pass the backbone's image processor as processing_class")
+        boundary = next((item for item in callbacks or [] if isinstance(item, NHLoraCallback)), NHLoraCallback())
+        others = [item for item in callbacks or [] if item is not boundary and item is not NHLoraCallback]
+        self._interruption = Interruption()
+        super().__init__(
+            model,
+            ContinualArguments.adopt(args),
+            processing_class=processing_class,
+            callbacks=[boundary, self._interruption, *others],
+            **kwargs,
+        )
+        if self.pop_callback(ProgressCallback):
+            self.add_callback(TaskProgress)
+        self.train_transform, self._run_config = train_transform, run_config or {}
+        self._run = RunFolder(self.args.output_dir)
+        tested = model, method, processing_class, self.args.per_device_eval_batch_size, self.args.prefix_cache_gb
+        self._tests = TaskTests(*tested)
+        self._probes = TaskProbes(*tested, self.args.probes or [], self.args.task_il)
+        self._given_eval_dataset = self.eval_dataset
+        self._position = 0  # in the run's tasks; below their number while a resumed run passes over them
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        raise NHLoraError("no task has begun: call train_task(task) or train_stream(stream), not train()")
+
+    def train_stream(self, stream: Iterable[Task]) -> dict[str, Any]:
+        """Learn each task in turn. Returns what `results.json` holds.
+
+        Args:
+            stream: The tasks. A resumed run passes over those that it has learnt.
+        """
+        stream = self._method.arrange(stream)
+        if self._probes.wanted:  # forward transfer is measured on tasks that are yet to come
+            stream = list(stream)
+            for position, task in enumerate(stream, self._position):
+                self._probes.put(position, task)
+        try:
+            with self._running() as results:
+                for task in stream:
+                    if not self._already_learnt(task, may_skip_ahead=False):
+                        with self._learning(task) as take_steps:
+                            take_steps()
+        finally:
+            self._probes.release()
+        return results
+
+    def train_task(self, task: Task) -> dict[str, Any]:
+        """Learn one more task. Returns what `results.json` holds.
+
+        Args:
+            task: Its training images, and any to test on.
+        """
+        with self._running() as results:
+            if not self._already_learnt(task, may_skip_ahead=True):
+                with self._learning(task) as take_steps:
+                    take_steps()
+        return results
+
+    @contextmanager
+    def _running(self) -> Iterator[dict[str, Any]]:
+        """Hold the run folder. What it yields is filled with the results on leaving."""
+        run, results = self._run, dict[str, Any]()
+        with run.locked(), self._interruption.listening():
+            if not run.is_open:
+                self._open_run()
+            yield results
+            if run.tasks and all(score is None for score in run.tasks[-1]["accuracies"]):
+                self._score(run.tasks, due=True)
+            finished = self._position >= len(run.tasks) and not run.pending
+            if finished:
+                run.clear_checkpoints()
+                run.write("finished")
+                self._publish()
+            results |= run.results("finished" if finished else "running")
+
+    def _open_run(self) -> None:
+        run, method = self._run, self._method
+        preprocessing = self.processing_class.to_dict() | {"augmented": self.train_transform is not None}
+        resolved = self._run_config | self.args.result_settings() | method.run_settings()
+        start = method.log[-1]["fingerprint"] if method.log else None
+        run.open(resolved | {"preprocessing": preprocessing}, start, self.args.resume)
+        if run.tasks:
+            method.read_files(run.task_folder(run.tasks[-1]["task"]))
+        if method.keeps_images():
+            logger.warning("this method is not rehearsal-free: it keeps up to %d images", method.keeps_images())
+            if run.tasks:
+                method.replay.update(run.read_replay(run.tasks[-1]["task"]))
+
+    def _already_learnt(self, task: Task, may_skip_ahead: bool) -> bool:
+        """On resume, pass over the tasks that are done. `train_task` may also start with the first that is not."""
+        run, data = self._run, task.train.fingerprint
+        done = [entry["data_fingerprint"] for entry in run.tasks]
+        if may_skip_ahead:
+            self._position = next((i for i in range(self._position, len(done)) if done[i] == data), len(done))
+        expected = [*done, run.pending["data_fingerprint"] if run.pending else data][self._position]
+        require(
+            data == expected,
+            f"cannot resume {run.path}: the data of task {self._position + 1} had fingerprint {expected}, and now has "
+            f"{data}. Restore that, or choose another output_dir",
+        )
+        if self._position == len(done):
+            return False
+        tested = task.test.fingerprint if task.test else None
+        require(
+            tested in (None, run.tasks[self._position]["test_fingerprint"]),
+            f"cannot resume {run.path}: the test data of task {self._position + 1} has changed",
+        )
+        self._tests.put(self._position, task.test)
+        self._probes.put(self._position, task)
+        self._position += 1
+        return True
+
+    @contextmanager
+    def _learning(self, task: Task) -> Iterator[Callable[[], object]]:
+        """Begin the task, yield what takes its steps, then end, score and save it. A failure undoes it."""
+        run, method = self._run, self._method
+        number, opened, sizes = last_task(method) + 1, None, method.stored_sizes()
+        untaught = sorted(set(task.test.classes if task.test else []) - {*method.classes, *task.classes})
+        require(not untaught, f"the test set has classes that no task has taught: {shortlist(untaught)}")
+        require_storable(list(dict.fromkeys([*method.classes, *task.classes])), self.processing_class)
+        run.pending = {"task": number, "data_fingerprint": task.train.fingerprint}
+        run.write("running")
+        self._tests.put(self._position, task.test)
+        self._probes.put(self._position, task)
+        try:
+            self._interruption.stop_if_requested(self.args)
+            started = time.perf_counter()
+            self._fire("on_task_begin", task)
+            opened, self._checkpoints = self._open_task, run.checkpoints(number)
+            self._set_eval_dataset()
+            if opened.trains:
+                with self._stepping():
+                    set_seed(task_seed(self.args.seed, number))
+                    yield self._remaining_steps()
+                self._interruption.stop_if_requested(self.args)
+            else:
+                yield lambda: None
+            self._fire("on_task_end", task)
+            self._record(task, sizes, time.perf_counter() - started)
+        except BaseException as error:
+            if opened := opened or self._open_task:
+                opened.abandon()
+            self._tests.put(self._position, None)
+            del run.tasks[self._position :]
+            self._note_failure(error)
+            raise
+        self._position += 1
+        run.pending = None
+        run.write("running")
+        run.clear_checkpoints()
+        self.model.eval()
+        self._publish()
+
+    def _note_failure(self, error: BaseException) -> None:
+        if isinstance(error, NHLoraError | TrainingInterruptedError):  # these reach every process alike
+            if not on_main_process((self._run.path / "checkpoints").exists):
+                self._run.pending = None
+            self._run.write("failed" if isinstance(error, NHLoraError) else "interrupted")
+
+    def _fire(self, event: str, task: Task) -> None:
+        extras = {"processing_class": self.processing_class, "train_transform": self.train_transform}
+        for callback in self.callback_handler.callbacks:
+            if isinstance(callback, ContinualCallback):
+                getattr(callback, event)(self.args, self.state, self.control, model=self.model, task=task, **extras)
+
+    def _set_eval_dataset(self) -> None:
+        """`evaluate()` and `eval_strategy` then see the test sets of all tasks so far."""
+        if self._given_eval_dataset is None and (parts := self._tests.datasets()):
+            self.eval_dataset = ConcatDataset(parts)
+
+    def _validate_args(self) -> None:
+        given = self.eval_dataset
+        self.eval_dataset = () if given is None else given  # each task brings its own
+        super()._validate_args()
+        self.eval_dataset = given
+
+    def _record(self, task: Task, sizes_before: list[dict[str, int]], seconds: float) -> None:
+        run, entry = self._run, self._method.log[-1]
+        count = len(run.tasks) + 1
+        own, *other = (
+            {"parameters_added": now["parameters_stored"] - before["parameters_stored"] * (entry["task"] > 1), **now}
+            for now, before in zip(self._method.stored_sizes(), sizes_before, strict=True)
+        )
+        times = {
+            "training_seconds": round(seconds, 2),
+            "inference_time_ratio": self._tests.inference_time_ratio(count - 1),
+        }
+        record = entry | {
+            "test_images": len(task.test) if task.test else 0,
+            "test_fingerprint": task.test.fingerprint if task.test else None,
+            "scored_by": "knn" if PROBE in self._method.scorers() else "head",
+            "images_kept": self._method.keeps_images(),
+            "efficiency": own | slot_changes(entry) | times,
+        }
+        if other:
+            record[SECOND_HEAD] = {"efficiency": other[0]}
+        self._score([*run.tasks, record], due=count % self.args.eval_every_tasks == 0)
+        if self._method.keeps_images():
+            run.write_replay(entry["task"], self._method.replay)
+        run.tasks.append(record)
+        run.write("running")
+        on_main_process(lambda: self._save_adapter(run.task_folder(entry["task"])))
+
+    def _score(self, records: list[dict[str, Any]], due: bool) -> None:
+        """Fill in the last record."""
+        record, method, absent = records[-1], self._method, [None] * len(records)
+        classes = [entry["classes"] for entry in records]
+        *heads, given_task = self._tests.accuracies(classes) if due and self._tests.heads else [absent] * 3
+        if PROBE in method.scorers():
+            heads, given_task = [absent, *heads], absent
+        record |= {"accuracies": heads[0]} | ({TASK_IL: given_task} if self.args.task_il else {})
+        if SECOND_HEAD in record:
+            record[SECOND_HEAD]["accuracies"] = heads[1]
+        if due:
+            record |= self._probes.measure(len(records))
+
+    def _save_adapter(self, folder: Path) -> None:
+        save_model(self._method, self.processing_class, folder, self._run.results("running"))
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Write the adapter to a new folder. Each task's is already in the run folder."""
+        if not _internal_call and output_dir is not None:
+            on_main_process(lambda: self._save_adapter(Path(output_dir)))
+
+    def init_hf_repo(self, token: str | None = None) -> None:
+        """The first push makes the repository, so that a Hub that is down cannot stop training."""
+
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> list[str]:
+        """Publish every task of the run that the Hub does not have yet. Returns their tags."""
+        repo = self.args.hub_model_id or self._run.path.resolve().name
+        private = self.args.hub_private_repo is not False
+        return on_main_process(lambda: push(self._run.path, repo, private=private, token=self.args.hub_token))
+
+    def _publish(self) -> None:
+        if self.args.push_to_hub:
+            try:
+                self.push_to_hub()
+            except NHLoraError as error:
+                logger.warning("%s", error)

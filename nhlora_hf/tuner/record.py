@@ -1,0 +1,96 @@
+"""What learning writes into `adapter_config.json`: the adapter's shape and identity, from which loaders rebuild it.
+
+PEFT builds an adapter from its config alone, and hands the folder to nothing but the config. So the record travels
+with the settings, as AdaLoRA's `rank_pattern` does, and is the only place from which the state file can be reached.
+"""
+
+import json
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Self
+
+from peft import PeftConfig
+from peft.utils import CONFIG_NAME
+
+from nhlora_hf.errors import require
+from nhlora_hf.fields import check_range, check_type, check_types
+from nhlora_hf.locations import locate_base
+from nhlora_hf.tuner.state import ContinualState, StateSource
+
+FORMAT_VERSION = 2
+
+
+@dataclass(kw_only=True)
+class AdapterRecord(PeftConfig):
+    """docs/file-format.md explains each key."""
+
+    format_version: int = FORMAT_VERSION
+    slot_ranks: dict[str, list[int]] = field(default_factory=dict)
+    classes: list[str] = field(default_factory=list)
+    class_ids: list[int] = field(default_factory=list)
+    row_classes: list[int] = field(default_factory=list)
+    next_class_id: int = 0
+    task_index: int = 0
+    base_fingerprint: str | None = None
+    parent_fingerprint: str | None = None
+    fingerprint: str | None = None
+
+    def __post_init__(self) -> None:
+        check_types(self, ["format_version"])
+        require(
+            self.format_version <= FORMAT_VERSION,
+            f"this adapter has format {self.format_version}, and this release reads up to {FORMAT_VERSION}; "
+            "upgrade nhlora-hf",
+        )
+        inherited = {item.name for item in fields(PeftConfig)}
+        check_types(self, [item.name for item in fields(self) if item.name not in inherited])
+        require(self.task_type is None, "leave task_type unset: NH-LoRA brings its own head")
+        super().__post_init__()
+        check_range(self, "task_index", 0)
+        require(
+            not self.row_classes or set(self.row_classes) == set(range(len(self.classes))),
+            "row_classes must give each class at least one row of the head",
+        )
+        require(
+            len(self.classes) == len(set(self.classes)) == len(set(self.class_ids)) == len(self.class_ids),
+            "the adapter's classes must be distinct, with one id each",
+        )
+        if isinstance(base := self.base_model_name_or_path, str):  # here, as `AutoPeftModel` calls nothing else of ours
+            self.base_model_name_or_path: str | None = locate_base(base, self.base_fingerprint)
+        self.state_source = StateSource(ContinualState())
+
+    @property
+    def row_names(self) -> list[str]:
+        """The class of each row of the head. A merged class has several."""
+        return [self.classes[index] for index in self.row_classes] or list(self.classes)
+
+    def name_rows(self, names: list[str]) -> None:
+        position = {name: index for index, name in enumerate(self.classes)}
+        self.row_classes = [] if names == self.classes else [position[name] for name in names]
+
+    def save_pretrained(self, save_directory: str, **kwargs: Any) -> None:
+        super().save_pretrained(save_directory, **kwargs)
+        path = Path(save_directory, CONFIG_NAME)
+        stored = json.loads(path.read_bytes())
+        del stored["task_type"]  # the Hub warns of a null one
+        path.write_bytes(json.dumps(stored, indent=2).encode())
+        if self.task_index and (state := self.state_source.get()) is not None:
+            state.save(Path(save_directory))
+
+    @classmethod
+    def from_fields(cls, stored: dict[str, Any], folder: Path) -> Self:
+        """From the contents of `folder`'s adapter_config.json."""
+        known = {item.name for item in fields(cls)}
+        config = cls(**{key: value for key, value in stored.items() if key in known})
+        for name in ("base_model_name_or_path", "revision"):
+            check_type(name, getattr(config, name), str | None)
+        config.state_source = StateSource.stored(str(folder), None, {})
+        return config
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: str, subfolder: str | None = None, **kwargs: Any) -> Self:
+        config = super().from_pretrained(pretrained_model_name_or_path, subfolder, **kwargs)
+        if config.task_index:
+            hub_options = {key: kwargs.get(key) for key in ("revision", "cache_dir", "token")}
+            config.state_source = StateSource.stored(str(pretrained_model_name_or_path), subfolder, hub_options)
+        return config

@@ -1,0 +1,104 @@
+"""Each `TrainingArguments` key works, is refused, or is named as ignored."""
+
+import logging
+
+import pytest
+import torch
+from transformers import TrainingArguments
+
+from nhlora_hf import ContinualArguments, ContinualTrainer, NHLoraError
+from nhlora_hf.trainer.arguments import IGNORED, REFUSED
+from tests.support import tiny
+from tests.support.processes import ROOT
+
+IMPOSSIBLE = {
+    "train_sampling_strategy": "group_by_length",
+    "hub_revision": "draft",
+}
+UNFOLLOWED = {
+    "label_smoothing_factor": 0.1,
+    "neftune_noise_alpha": 5.0,
+    "label_names": ["kind"],
+    "bf16_full_eval": True,
+    "fp16_full_eval": True,
+    "resume_from_checkpoint": "elsewhere",
+    "save_total_limit": 3,
+    "save_only_model": True,
+    "save_on_each_node": True,
+    "enable_jit_checkpoint": True,
+    "dataloader_persistent_workers": True,
+    "ddp_find_unused_parameters": True,
+    "ddp_broadcast_buffers": True,
+    "hub_strategy": "checkpoint",
+    "hub_always_push": True,
+}
+
+
+@pytest.fixture
+def warnings(caplog):
+    logger = logging.getLogger("nhlora_hf.trainer.arguments")
+    logger.addHandler(caplog.handler)  # a command that ran before may have stopped the package's logs from propagating
+    yield lambda: sorted({record.getMessage() for record in caplog.records if record.name == logger.name})
+    logger.removeHandler(caplog.handler)
+
+
+def trained(folder, **arguments):
+    model = tiny.adapted()
+    trainer = tiny.trainer(model, folder, **arguments)
+    results = trainer.train_task(tiny.task(tiny.names("red")))
+    trainer.evaluate(torch.utils.data.StackDataset(pixel_values=tiny.pixels(), labels=torch.zeros(8, dtype=torch.long)))
+    return tiny.tensors(model), results
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    return trained(tmp_path_factory.mktemp("plain"))[0]
+
+
+@pytest.mark.parametrize("kind", [TrainingArguments, ContinualArguments])
+def test_defaults_and_followed_keys_get_no_warning(tmp_path, warnings, kind):
+    args = ContinualArguments.adopt(kind(str(tmp_path), use_cpu=True, train_sampling_strategy="sequential"))
+    assert ContinualArguments.adopt(args).train_sampling_strategy == "sequential"
+    assert warnings() == []
+
+
+@pytest.mark.parametrize("key", IMPOSSIBLE)
+def test_a_key_that_would_change_the_result_is_refused_by_name(tmp_path, key):
+    with pytest.raises(NHLoraError, match=f"{key} cannot be {IMPOSSIBLE[key]}"):
+        tiny.trainer(tiny.adapted(), tmp_path, **{key: IMPOSSIBLE[key]})
+
+
+@pytest.mark.parametrize("key", UNFOLLOWED)
+def test_an_ignored_key_is_named_and_the_users_arguments_keep_it(tmp_path, warnings, key):
+    given = TrainingArguments(str(tmp_path), use_cpu=True, **{key: UNFOLLOWED[key]})
+    ContinualArguments.adopt(given)
+    assert [message.partition(":")[0] for message in warnings()] == [f"{key} is ignored"]
+    assert getattr(given, key) == UNFOLLOWED[key]
+
+
+def test_ignored_keys_change_nothing(tmp_path, plain):
+    tensors, _ = trained(tmp_path, **UNFOLLOWED | {"fp16_full_eval": False})  # it excludes bf16_full_eval
+    assert not tiny.differing(tensors, plain)
+
+
+def test_the_manual_lists_the_keys_that_are_not_followed():
+    manual = (ROOT / "docs/configuration.md").read_text(encoding="utf-8")
+    assert IGNORED.keys() == UNFOLLOWED.keys() and REFUSED.keys() == IMPOSSIBLE.keys()
+    assert [key for key in IGNORED | REFUSED if f"`{key}`" not in manual] == []
+
+
+@pytest.mark.parametrize("optim", ["galore_adamw", "apollo_adamw_layerwise", "lomo", "adalomo"])
+def test_optimizers_with_groups_of_their_own_are_refused(tmp_path, optim):
+    with pytest.raises(NHLoraError, match="another optim"):
+        tiny.trainer(tiny.adapted(), tmp_path, optim=optim)
+
+
+def test_of_two_visible_gpus_one_is_used(tmp_path, warnings, plain):
+    args = ContinualArguments(str(tmp_path), **tiny.TRAINING)
+    args._n_gpu = 2  # where TrainingArguments notes how many it sees
+    assert args.train_batch_size == 32
+    trainer = ContinualTrainer(tiny.adapted(), args, processing_class=tiny.processor())
+    results = trainer.train_task(tiny.task(tiny.names("red")))
+    assert warnings() == ["using one of 2 GPUs; to use all, start with accelerate launch"]
+    assert trainer.args.train_batch_size == results["config"]["global_batch_size"] == 16
+    assert not tiny.differing(tiny.tensors(trainer.model), plain)
