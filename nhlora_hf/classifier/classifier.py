@@ -59,12 +59,27 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Prediction:
-    label: str | None  # None: none of the known classes
-    score: float  # the probability of the likeliest class
+    """The answer for one image.
+
+    Args:
+        label: The likeliest class, or None if the image was rejected.
+        score: The probability of the likeliest class.
+        top: The `top_k` likeliest classes, each with its probability.
+    """
+
+    label: str | None
+    score: float
     top: list[tuple[str, float]]
 
 
 class Classifier:
+    """The commands for your own images, in Python. Get one from `create` or `load`.
+
+    Args:
+        model: A `PeftModel` with an NH-LoRA adapter, or a `Method`.
+        processor: Its image processor.
+    """
+
     def __init__(self, model: PeftModel | Method, processor: Any) -> None:
         self.model, self.processor = model.eval(), processor
 
@@ -121,6 +136,7 @@ class Classifier:
 
     @property
     def classes(self) -> list[str]:
+        """The names, in the order of the logits."""
         return list(method_of(self.model).classes)
 
     def _adapter(self, purpose: str) -> Adapter:
@@ -128,6 +144,11 @@ class Classifier:
         return Adapter(self.model)
 
     def to(self, device: str | torch.device) -> Self:
+        """Move the model.
+
+        Args:
+            device: As for torch.
+        """
         self.model.to(device)
         return self
 
@@ -321,6 +342,7 @@ class Classifier:
             edit_classes(adapter, rename or {}, merge or {}, retire or [])
 
     def inspect(self) -> dict[str, Any]:
+        """The base model, the classes, the slots' ranks, and each task's entry in the log."""
         adapter = self._adapter("inspect")
         config = adapter.config
         try:

@@ -17,7 +17,12 @@ MAX_TASKS = 1000
 
 
 def data_incremental(whole: Task, num_tasks: int) -> list[Task]:
-    """Deal each class's images out to the tasks in turn, test images too."""
+    """Tasks that all have every class: each class's images are dealt out to them in turn, test images too.
+
+    Args:
+        whole: All the images, as one task.
+        num_tasks: At most the number of images in the smallest class.
+    """
     fewest = min(Counter(whole.train.labels).values())
     require(1 <= num_tasks <= fewest, f"num_tasks must lie between 1 and {fewest}, the images of the smallest class")
 
@@ -28,7 +33,13 @@ def data_incremental(whole: Task, num_tasks: int) -> list[Task]:
 
 
 def rotated(whole: Task, num_tasks: int, seed: int | None = 1993) -> list[Task]:
-    """Domain-IL: all images in each task, turned by up to 180 degrees. With no seed, the angles rise evenly."""
+    """Domain-IL: every task has all the images, turned by its own angle of up to 180 degrees.
+
+    Args:
+        whole: All the images, as one task.
+        num_tasks: How many angles.
+        seed: It draws the angles. With None, they rise evenly from 0.
+    """
     require(1 <= num_tasks <= MAX_TASKS, f"num_tasks must lie between 1 and {MAX_TASKS}")
     turns = np.arange(num_tasks) / num_tasks if seed is None else np.random.default_rng(seed).random(num_tasks)
 

@@ -20,9 +20,14 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Task:
-    """One round of learning. With `replace`, its classes forget what earlier tasks taught them.
+    """One round of learning. Make one with `from_dataset`, or a stream of them with `class_incremental`.
 
-    With `unlabeled`, the labels of `train` are never read, and NH-LoRA adapts the classes that it knows to its images.
+    Args:
+        train: The images to learn.
+        test: The images to evaluate on.
+        name: What reports call the task.
+        replace: Its classes forget what earlier tasks taught them.
+        unlabeled: Read no label of `train`. NH-LoRA adapts the classes that it knows to its images.
     """
 
     train: Examples
@@ -65,6 +70,7 @@ class Task:
 
     @property
     def classes(self) -> list[str]:
+        """The classes that it teaches."""
         return [] if self.unlabeled else self.train.classes
 
 

@@ -29,7 +29,12 @@ def _with_nan(accuracies: Matrix) -> list[list[float]]:
 
 
 def pooled_accuracies(accuracies: Matrix, test_images: Sequence[int]) -> list[float]:
-    """After each task; NaN where a cell is missing."""
+    """The accuracy on all test images so far, after each task; NaN where a cell is missing.
+
+    Args:
+        accuracies: Row t has the accuracy on tasks 1 to t, after task t.
+        test_images: The size of each task's test set.
+    """
     return [_pooled(row, test_images) for row in _with_nan(accuracies)]
 
 
@@ -45,6 +50,12 @@ class _MatrixMetric(evaluate.Metric):
 
     @classmethod
     def of(cls, accuracies: Matrix, test_images: Sequence[int]) -> dict[str, float | None]:
+        """What `compute` returns, without `evaluate`'s cache files.
+
+        Args:
+            accuracies: Row t has the accuracy on tasks 1 to t, after task t.
+            test_images: The size of each task's test set.
+        """
         rows = _with_nan(accuracies)
         value = cls.value(rows, test_images) if rows else math.nan
         return {cls.key: None if math.isnan(value) else value}
@@ -119,4 +130,10 @@ METRICS = FinalAccuracy, AverageIncrementalAccuracy, Forgetting, BackwardTransfe
 
 
 def summarise(accuracies: Matrix, test_images: Sequence[int]) -> dict[str, float | None]:
+    """Every metric, by its key in `results.json`.
+
+    Args:
+        accuracies: Row t has the accuracy on tasks 1 to t, after task t.
+        test_images: The size of each task's test set.
+    """
     return {key: value for metric in METRICS for key, value in metric.of(accuracies, test_images).items()}

@@ -11,11 +11,21 @@ from nhlora_hf.distributed import sum_over_processes, world_size
 
 @dataclass
 class ClassStatistics:
-    counts: Tensor  # [classes]
-    means: Tensor  # [classes, features]
-    scatter: Tensor  # [features, features]
-    freedom: Tensor  # the scatter's degrees of freedom; retired classes stay in both
-    discounted: Tensor  # [features]: the part of the scatter's diagonal that `discount` added
+    """All that is kept of the images: what a head is fitted from.
+
+    Args:
+        counts: [classes]: the images of each.
+        means: [classes, features].
+        scatter: [features, features]: the summed outer products of each image's distance from its class's mean.
+        freedom: The scatter's degrees of freedom. Retired classes stay in both.
+        discounted: [features]: the part of the scatter's diagonal that learning without labels added.
+    """
+
+    counts: Tensor
+    means: Tensor
+    scatter: Tensor
+    freedom: Tensor
+    discounted: Tensor
 
     @classmethod
     def empty(cls, classes: int, features: int, device: torch.device) -> Self:
@@ -71,6 +81,7 @@ class ClassStatistics:
         self.counts, self.means, self.freedom = counts, means, (counts - 1).clamp_min(0).sum()
 
     def covariance(self) -> Tensor:
+        """[features, features]: within classes, pooled over them."""
         return self.scatter / self.freedom.clamp_min(1)
 
     def variance(self) -> Tensor:
@@ -78,7 +89,11 @@ class ClassStatistics:
         return (self.scatter.diagonal() - self.discounted).clamp_min(0) / self.freedom.clamp_min(1)
 
     def gain(self, width: int) -> Tensor:
-        """Per feature: scales the pooled patches to the total variance of the final token, the first `width`."""
+        """[features]: factors that scale the pooled patches to the total variance of the final token.
+
+        Args:
+            width: Of the final token, whose features come first.
+        """
         gain = torch.ones_like(self.means[0])
         if len(gain) > width:
             variance = self.variance() + self.means[self.counts > 0].var(dim=0, correction=0)

@@ -34,18 +34,48 @@ DEFAULTS = NHLoraConfig()
 
 @dataclass
 class Inputs:
-    """What the frozen backbone makes of a batch."""
+    """What the frozen backbone makes of a batch.
 
-    tokens: Tensor  # [B, T, d], as they enter `first_block`
-    query: Tensor  # [B, d]: the frozen class token, for a method that `reads_query`
-    layout: Tensor  # for the calibrated head
+    Args:
+        tokens: [B, T, d], as they enter the method's `first_block`.
+        query: [B, d]: the frozen class token, for a method that `reads_query`.
+        layout: The pooled patch tokens that the calibrated head reads.
+    """
+
+    tokens: Tensor
+    query: Tensor
+    layout: Tensor
 
 
 class Method(nn.Module):
-    """Override the methods down to `arrange`. docs/baselines.md has an example."""
+    """A method other than NH-LoRA. Override the hooks from `build` to `arrange`; docs/baselines.md has an example.
+
+    Its parameters and buffers are saved and restored for it.
+
+    Args:
+        base: A backbone from transformers. It is frozen.
+        **options: The fields of the class's `Options`.
+
+    Attributes:
+        training_defaults: Keys of `ContinualArguments` that the command line sets for this method.
+        cosine: The head that trains is a cosine, started from class means. If false, it is linear.
+        drifts: Training changes the tokens of old classes, so the calibrated head's statistics must follow.
+        reads_query: Whether to compute `Inputs.query`, which takes a second pass.
+        has_classifier: Without one, a probe scores the method, and only the calibrated head can predict.
+    """
 
     @dataclass
     class Options:
+        """What every method takes under `method_args`. Subclass it to add your own.
+
+        Args:
+            head: Predict with the method's `own` head, or with NH-LoRA's `calibrated` one on its features. Under
+                `both`, its own predicts and a run scores the two.
+            layers_to_transform: The adapted blocks, counted from 0. By default the last six.
+            prefix_gain: As in `NHLoraConfig`, for the calibrated head.
+            shrinkage: Likewise.
+        """
+
         head: Literal["own", "calibrated", "both"] = "own"
         layers_to_transform: list[int] | None = None
         prefix_gain: float | None = DEFAULTS.prefix_gain
@@ -58,11 +88,11 @@ class Method(nn.Module):
         def head_config(self) -> NHLoraConfig:
             return NHLoraConfig(prefix_gain=self.prefix_gain, shrinkage=self.shrinkage)
 
-    training_defaults: ClassVar[dict[str, Any]] = {}  # keys of `ContinualArguments`
-    cosine = True  # the head that trains: a cosine imprinted from class means, or else linear
-    drifts = True  # whether training changes the tokens of old classes, so that stored statistics must follow
+    training_defaults: ClassVar[dict[str, Any]] = {}
+    cosine = True
+    drifts = True
     reads_query = False
-    has_classifier = True  # without one, a probe scores it, and only the calibrated head can predict
+    has_classifier = True
     objective: TaskHead | None
 
     def __init__(self, base: Any, **options: Any) -> None:
@@ -81,33 +111,60 @@ class Method(nn.Module):
         """Make the tensors as they are before any task. It is called again to start afresh."""
 
     def make_head(self) -> TokenHead:
+        """The method's own head, before it has any class."""
         return TrainedRows(self.width, self.cosine)
 
     def grow(self, rows: Tensor) -> None:
-        """Add what a task needs whose classes have these `rows`. Loading calls it too, once for each task."""
+        """Add the tensors that a task needs. Loading calls it too, once for each task.
+
+        Args:
+            rows: The rows in the head of the task's classes.
+        """
 
     def trainable(self) -> Iterable[nn.Parameter]:
         """What trains on the open task, beside the head. With nothing, no step is taken."""
         return ()
 
     def token(self, inputs: Inputs) -> Tensor:
-        """[B, d]: what the head reads."""
+        """[B, d]: what the head reads.
+
+        Args:
+            inputs: The batch, after the frozen blocks.
+        """
         return self.backbone.class_token(inputs.tokens, self.first_block)
 
     def losses(self, inputs: Inputs, labels: Tensor) -> dict[str, Tensor]:
-        """Weighted terms, which are summed. `labels` count within the task."""
+        """Weighted terms, which are summed, and logged by name.
+
+        Args:
+            inputs: The batch, after the frozen blocks.
+            labels: [B], counted from 0 within the task.
+        """
         return {"classification": F.cross_entropy(self.task_logits(self.token(inputs)), labels)}
 
     def separate_step(self, inputs: Inputs) -> dict[nn.Parameter, Tensor]:
-        """Gradients for a step of the optimizer before each step on `losses`."""
+        """Gradients for a step of the optimizer before each step on `losses`.
+
+        Args:
+            inputs: The batch, after the frozen blocks.
+        """
         return {}
 
     def scores(self, inputs: Inputs, head: Callable[[Tensor], Tensor]) -> Tensor:
-        """`head` turns tokens into logits [..., B, classes]."""
+        """The logits of a prediction.
+
+        Args:
+            inputs: The batch, after the frozen blocks.
+            head: Turns tokens into logits [..., B, classes].
+        """
         return head(self.token(inputs))
 
     def features(self, inputs: Inputs) -> Tensor:
-        """What probes read."""
+        """What probes read.
+
+        Args:
+            inputs: The batch, after the frozen blocks.
+        """
         return self.token(inputs)
 
     def keeps_images(self) -> int:
@@ -115,7 +172,12 @@ class Method(nn.Module):
         return 0
 
     def take_shape(self, log: list[Any], tensors: dict[str, Tensor]) -> None:
-        """Before `tensors` are loaded, for a method whose shapes do not follow from its tasks' classes."""
+        """Resize before loading, for a method whose shapes do not follow from its tasks' classes.
+
+        Args:
+            log: An entry for each task that was learnt.
+            tensors: What is about to be loaded, by name.
+        """
 
     def active_rank(self) -> int:
         """The sum of the adapters' ranks over the blocks."""
@@ -128,7 +190,11 @@ class Method(nn.Module):
             yield
 
     def arrange(self, stream: Iterable[Task]) -> Iterable[Task]:
-        """Sees a whole stream before it is learnt."""
+        """The tasks to learn, for a method that must see them all first.
+
+        Args:
+            stream: The tasks as given.
+        """
         return stream
 
     @property

@@ -53,6 +53,26 @@ UNSUPPORTED_OPTIMIZERS = ("galore", "apollo", "lomo", "adalomo")
 
 @dataclass
 class ContinualArguments(TrainingArguments):
+    """`TrainingArguments` with other defaults and five more keys. Epochs and schedules apply to each task.
+
+    docs/configuration.md lists the few inherited keys that are refused or ignored.
+
+    Args:
+        learning_rate: Of the slots. The core takes a fifth of it, and the head and a learnt router half.
+        lr_scheduler_type: It starts afresh with each task.
+        per_device_train_batch_size: Images in a step, in each process.
+        per_device_eval_batch_size: Images in a batch that is scored.
+        max_grad_norm: 0 leaves gradients unclipped.
+        logging_steps: Each term of the loss goes to `report_to` by name, and to the terminal under `disable_tqdm`.
+        save_strategy: When to save a checkpoint within a task. Every finished task is saved in any case.
+        resume: Continue the run in `output_dir`, or start it if there is none.
+        prefix_cache_gb: Memory for the frozen blocks' output on one task, and as much again for the test sets. A task
+            that needs more, or is augmented, computes it at each step.
+        eval_every_tasks: Evaluate after every n-th task and the last. Metrics that need a missing row are null.
+        probes: Further scores of the features themselves, which docs/representation.md describes.
+        task_il: Also score each test image among the classes of its own task alone.
+    """
+
     learning_rate: float = 2e-3
     lr_scheduler_type: str = "cosine"
     per_device_train_batch_size: int = 32

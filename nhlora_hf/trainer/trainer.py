@@ -280,7 +280,11 @@ class ContinualTrainer(CheckpointingTrainer):
         save_model(self._method, self.processing_class, folder, self._run.results("running"))
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Write the adapter to a new folder. Each task's is already in the run folder."""
+        """Write the adapter. Each task's is already in the run folder.
+
+        Args:
+            output_dir: A new or empty folder.
+        """
         if not _internal_call and output_dir is not None:
             on_main_process(lambda: self._save_adapter(Path(output_dir)))
 

@@ -44,7 +44,67 @@ class NHLoraPeftType(enum.StrEnum):
 
 @dataclass
 class NHLoraConfig(AdapterRecord):
-    """The defaults are the `nhlora` preset. docs/configuration.md explains every option."""
+    """NH-LoRA's options. The defaults are the `nhlora` preset. On the command line, they go under `method_args`.
+
+    Each adapted layer has a low-rank update that all images share, the core, and a bank of further ones, the slots,
+    among which a router chooses for each image. docs/method.md gives the reason for each numbered departure from the
+    paper. The remaining fields are written by learning, and docs/file-format.md explains them.
+
+    Args:
+        r: The rank of the first slot.
+        r_min: The least rank that the planner may budget.
+        r_max: The most rank that it may budget. No slot exceeds it.
+        shared_rank: The rank of the core, which may be 0.
+        max_slots: The most slots in a block.
+        top_k: How many of a block's slots one image uses.
+        router_temperature: Of the softmax over those slots.
+        target_modules: The adapted layers of a block, out of `q`, `v` and `mlp`. By default all three.
+        layers_to_transform: The adapted blocks, counted from 0. By default the last six.
+        train_tasks: On which tasks the adapters train. The head learns on all.
+        policy: `always_open` and `never_open` overrule the planner. Under `novelty_only` and `conflict_only`, that one
+            signal decides whether a slot is opened or reused.
+        dynamic_rank: If false, every slot has rank `r`.
+        consolidation: If false, no slot is merged or pruned.
+        task_local_loss: Cross-entropy covers only the task's own classes (departure 1).
+        head: `calibrated` is fitted from class statistics (departure 2), and `learnt` by gradient descent. A name
+            given to `register_head` works too.
+        router: `centroid` keys a slot by the mean of its inputs (departure 3), and `learnt` trains the keys. Under
+            `none`, every image uses all slots in equal shares.
+        copy_nearest_slot: A new slot starts as a copy of the nearest (departure 4).
+        damping: A slot keeps only a share of each task's change (departure 5).
+        drift_compensation: Old classes' statistics move as the features do (departure 6).
+        protect_shared_core: After the first task, the core seldom trains (departure 7).
+        prefix_features: The head also reads patch tokens from the frozen blocks' output (departure 8).
+        merge_same_domain: Slots whose inputs are of one domain merge (departure 9).
+        reuse_trains_slot: The action `reuse_shared` trains the nearest slot as well as the core.
+        margin: In training, an image's cosine to its own class is lowered by this.
+        retention: How class tokens are held near those of the teacher, the adapter as it was before the task: by their
+            distance (`features`), by their `relations` as in Co2L, or through a `predictor` as in CaSSLe.
+        kd_weight: Of the loss that distils the teacher's logits for the old classes.
+        feature_weight: Of the `retention` loss.
+        orthogonality_weight: Of the loss that keeps a block's slots apart.
+        rank_weight: Of the penalty on active ranks.
+        growth_weight: Of the penalty on opening slots.
+        balance_weight: Of the loss that evens out a learnt router.
+        kd_temperature: Of the distillation.
+        strong_retention: Multiplies `kd_weight` and `feature_weight`, in proportion to the blocks whose slots froze.
+        retention_layers: The blocks whose class tokens are held. By default the last.
+        warmup_images: How many images sensing takes gradients on.
+        min_train_images: A smaller task updates only the head.
+        damping_images: Damping counts a smaller task as this many images.
+        novelty_threshold: The distance from the nearest slot above which a task counts as novel.
+        conflict_threshold: The distance from the nearest slot above which it counts as conflicting.
+        merge_usage: The share of the routing that a slot needs to merge into the core.
+        merge_stability: How stable it must be, too.
+        prune_usage: A slot that is used less than this is pruned, if it is also redundant.
+        redundancy_threshold: The similarity to another slot at which a slot is redundant. Such slots merge if their
+            keys are close.
+        consolidation_tolerance: The squared shift of the class token past which a merge or a prune is undone.
+        prefix_grid: The side of the grid to which the head's patch tokens are pooled.
+        prefix_gain: Their weight against the class token. By default, held-out images decide.
+        shrinkage: The ridge on the head's covariance, as a multiple of the mean variance.
+        reject_rate: The share of known images that the rejection thresholds are set to reject.
+    """
 
     r: int = 8
     r_min: int = 4
@@ -143,11 +203,18 @@ class NHLoraConfig(AdapterRecord):
 
     @classmethod
     def preset(cls, name: str, **options: Any) -> Self:
+        """A named set of options.
+
+        Args:
+            name: `nhlora`, or `nhlora_paper`, which follows the paper wherever it speaks.
+            **options: Changes to it.
+        """
         require_known([name], PRESETS, "method")
         require_known(options, option_types(), "method_args key")
         return cls(**PRESETS[name] | options)
 
     def options(self) -> dict[str, Any]:
+        """The options by name, without what learning has written."""
         return {name: getattr(self, name) for name in option_types()}
 
     @property
