@@ -97,6 +97,20 @@ def require_whole(name: str, missing: Collection[str], misshapen: Collection[str
         )
 
 
+def require_no_dropped_tokens(name: str, unread: Collection[str]) -> None:
+    """Refuse a checkpoint that was trained with special tokens which its model would run without.
+
+    Args:
+        name: The base model.
+        unread: The checkpoint's weights that the model has no place for.
+    """
+    require(
+        not any(re.search(r"\b(reg|register|dist|distillation)_tokens?$", key) for key in unread),
+        f"{name} has register or distillation tokens that would be left out; choose a checkpoint in transformers' "
+        "format whose model_type has them: dinov2_with_registers, dinov3_vit or deit",
+    )
+
+
 def _commit(repo: str, revision: str | None) -> str:
     return Path(hf_hub_download(repo, CONFIG_NAME, revision=revision)).parent.name  # a snapshot is named after it
 

@@ -1,7 +1,6 @@
 """Loading a backbone and its preprocessing. No repository's own code is ever run."""
 
 import logging
-import re
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +8,10 @@ import torch
 import transformers
 from PIL import Image
 from safetensors import SafetensorError
-from transformers import MODEL_MAPPING, AutoConfig, AutoImageProcessor, CLIPVisionModel, PreTrainedConfig
+from transformers import AutoConfig, PreTrainedConfig
 
-from nhlora_hf.backbones.base import check_supported
-from nhlora_hf.backbones.checkpoint import Checkpoint, require_whole
+from nhlora_hf.backbones.checkpoint import Checkpoint, require_no_dropped_tokens, require_whole
+from nhlora_hf.backbones.registry import family_of
 from nhlora_hf.backbones.timm_vit import is_timm, load_timm_vit
 from nhlora_hf.data.preprocessing import MAX_IMAGE_SIZE, PROCESSOR_NAME
 from nhlora_hf.errors import NHLoraError, first_line, require
@@ -33,7 +32,6 @@ def load_backbone(name: str, revision: str | None = None, announce_head: bool = 
     try:
         checkpoint = Checkpoint.find(name, revision)
         stored = PreTrainedConfig.get_config_dict(checkpoint.name, revision=checkpoint.commit)[0]
-        _require_one_special_token(name, stored, checkpoint.keys())
         if is_timm(stored):
             model = load_timm_vit(checkpoint.name, stored, checkpoint.tensors())
         else:
@@ -58,33 +56,20 @@ def load_backbone(name: str, revision: str | None = None, announce_head: bool = 
     return model
 
 
-def _require_one_special_token(name: str, stored: dict[str, Any], keys: list[str]) -> None:
-    """The head reads every token after the first as a patch."""
-    extra = stored.get("num_register_tokens") or stored.get("model_type") == "deit"
-    require(
-        not extra and not any(re.search(r"\b(reg|register|dist|distillation)_tokens?$", key) for key in keys),
-        f"{name} has register or distillation tokens, which are not supported; choose a base model with a class "
-        f"token alone, such as {DEFAULT_BASE}",
-    )
-
-
 def _load_transformers_model(checkpoint: Checkpoint) -> Any:
     name, pinned = checkpoint.name, {"revision": checkpoint.commit or "main", "trust_remote_code": False}
     config = AutoConfig.from_pretrained(name, **pinned)
-    if config.model_type == "clip":
-        config = config.vision_config
-    check_supported(config.model_type)
-    kind = CLIPVisionModel if config.model_type == "clip_vision_model" else MODEL_MAPPING[type(config)]
-    options: dict[str, Any] = {"add_pooling_layer": False} if config.model_type == "vit" else {}
-    options |= {"config": config, "dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    family = family_of(config)
+    options = {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True}
     try:
         if checkpoint.is_wrapped():
-            model, report = kind.from_pretrained(None, state_dict=checkpoint.tensors(), **options)
+            model, report = family.load_model(None, config, state_dict=checkpoint.tensors(), **options)
         else:
-            model, report = kind.from_pretrained(name, use_safetensors=True, **pinned, **options)
+            model, report = family.load_model(name, config, use_safetensors=True, **pinned, **options)
     except OSError:
         checkpoint.require_safetensors()
         raise
+    require_no_dropped_tokens(name, report["unexpected_keys"])
     missing = [key for key in report["missing_keys"] if not key.endswith("mask_token")]  # only pre-training reads it
     require_whole(name, missing, [key for key, *_ in report["mismatched_keys"]])
     return model
@@ -99,13 +84,14 @@ def whole_image_processor(backbone: Any, image_size: int | None) -> Any:
     """
     name, patch = backbone.config.name_or_path, backbone.config.patch_size
     try:
-        own = _own_processor(name, getattr(backbone.config, "_commit_hash", None), backbone.config.image_size)
+        own = _own_processor(backbone.config)
     except (OSError, ValueError) as error:
         advice = f"the base model needs a sound {PROCESSOR_NAME}"
         failure = f"{first_line(error)}; {advice}" if Path(name).exists() else hub_failure(error, advice)
         raise NHLoraError(f"cannot load the preprocessing of {name}: {failure}") from error
     if image_size is None:
         image_size = (own.crop_size if own.do_center_crop else own.size).get("height") or backbone.config.image_size
+        image_size -= image_size % patch  # some checkpoints, such as SigLIP's patch14-384, leave a margin unread
     require(
         patch <= image_size <= MAX_IMAGE_SIZE and image_size % patch == 0,
         f"image_size must be a multiple of the patch size, {patch}, up to {MAX_IMAGE_SIZE}; not {image_size}",
@@ -115,9 +101,10 @@ def whole_image_processor(backbone: Any, image_size: int | None) -> Any:
     return type(own).from_dict(own.to_dict() | whole)
 
 
-def _own_processor(name: str, revision: str | None, side: int) -> Any:
+def _own_processor(config: Any) -> Any:
+    name, revision, side = config.name_or_path, getattr(config, "_commit_hash", None), config.image_size
     stored = PreTrainedConfig.get_config_dict(name, revision=revision)[0]
     if not is_timm(stored):
-        return AutoImageProcessor.from_pretrained(name, revision=revision, trust_remote_code=False, backend="pil")
+        return family_of(config).load_processor(name, revision)
     scaling = {f"image_{key}": stored["pretrained_cfg"].get(key, [0.5] * 3) for key in ("mean", "std")}
     return transformers.ViTImageProcessorPil(size={"height": side, "width": side}, **scaling)

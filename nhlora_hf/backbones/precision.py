@@ -4,12 +4,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from nhlora_hf.backbones.base import Backbone
+from nhlora_hf.backbones.registry import backbone_of
 
 
 def multiply_in_bfloat16(model: Any) -> None:
     """Autocast would cast each frozen weight at every step, and a CPU's bfloat16 attention has a slow backward pass."""
-    for name, layer in Backbone(model).blocks.named_modules():
+    for name, layer in backbone_of(model).blocks.named_modules():
         if isinstance(layer, nn.Linear):
             layer.bfloat16().register_forward_pre_hook(_narrow)
             if not name.endswith("fc1"):  # its output is the widest, and only passes to the next linear layer

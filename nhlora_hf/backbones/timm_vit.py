@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import ViTConfig, ViTModel
 
-from nhlora_hf.backbones.checkpoint import require_whole
+from nhlora_hf.backbones.checkpoint import require_no_dropped_tokens, require_whole
 from nhlora_hf.errors import NHLoraError, require
 
 HEADS = {"tiny": 3, "small": 6, "base": 12, "large": 16, "huge": 16}
@@ -36,6 +36,7 @@ def load_timm_vit(name: str, stored: dict[str, Any], checkpoint: dict[str, Tenso
         stored: The contents of its config.json.
         checkpoint: Its weights, under timm's names.
     """
+    require_no_dropped_tokens(name, checkpoint.keys())
     plain = re.fullmatch(rf"vit_({'|'.join(HEADS)})_patch\d+_\d+", str(stored["architecture"]))
     unsupported = f"{name} is timm's {stored['architecture']!r:.60}; only plain ViTs load, such as vit_base_patch16_224"
     if plain is None:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.modeling_outputs import ImageClassifierOutput
 
-from nhlora_hf.backbones.base import Backbone
+from nhlora_hf.backbones.registry import backbone_of
 from nhlora_hf.data.feature_cache import Batch
 from nhlora_hf.data.streams import Task
 from nhlora_hf.data.training_items import hidden_states
@@ -99,7 +99,7 @@ class Method(nn.Module):
         super().__init__()
         require_known(options, [item.name for item in fields(self.Options)], "method_args key")
         self.options: Any = self.Options(**options)
-        self.backbone = Backbone(base)
+        self.backbone = backbone_of(base)
         self.base = self.backbone.encoder.requires_grad_(False)
         self.base_fingerprint, self._base_weights = self.backbone.fingerprint(), set(map(id, self.base.parameters()))
         self.width, self.depth = self.backbone.width, len(self.backbone.blocks)

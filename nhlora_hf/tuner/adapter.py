@@ -11,7 +11,7 @@ from peft import get_peft_model_state_dict, set_peft_model_state_dict
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
 
-from nhlora_hf.backbones.base import Backbone
+from nhlora_hf.backbones.registry import backbone_of
 from nhlora_hf.errors import NHLoraError, require
 from nhlora_hf.heads.base import Head
 from nhlora_hf.heads.features import pool_patches
@@ -65,7 +65,7 @@ class Adapter:
             "the model has no active NH-LoRA adapter; wrap it with get_peft_model(model, NHLoraConfig())",
         )
         self.name: str = self.model.classifier.active_adapters[0]
-        self.backbone = Backbone(self.model)
+        self.backbone = backbone_of(self.model)
 
     @property
     def config(self) -> NHLoraConfig:

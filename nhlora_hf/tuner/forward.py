@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers.modeling_outputs import ImageClassifierOutput
 
 from nhlora_hf.backbones.base import Backbone
+from nhlora_hf.backbones.registry import backbone_of, without_wrappers
 from nhlora_hf.errors import NHLoraError, require
 from nhlora_hf.heads.features import pool_patches
 from nhlora_hf.tuner.config import NHLoraConfig
@@ -28,7 +29,7 @@ For a stream of tasks use ContinualTrainer, and in a loop of your own begin_task
 class AdaptedForward:
     def __init__(self, model: Any) -> None:
         self.model = model
-        self.backbone = Backbone(model)
+        self.backbone = backbone_of(model)
         self.base_labels = (model.config.id2label, model.config.label2id, model.config.problem_type)
         self.unverified: set[str] = set()
 
@@ -84,12 +85,9 @@ class AdaptedForward:
         self.unverified.discard(name)
 
 
-WRAPPERS = r"^(base_model\.model\.)?((vit|dinov2)\.)?"
-
-
 def portable_key(key: str) -> str:
     """A live tensor's name without the adapter's name and the classes around the backbone."""
-    return re.sub(r"\.nhlora_parts\.[^.]+\.", ".nhlora_parts.", re.sub(WRAPPERS, "", key), count=1)
+    return re.sub(r"\.nhlora_parts\.[^.]+\.", ".nhlora_parts.", without_wrappers(key), count=1)
 
 
 _STOCK_OUTPUTS = ("output_hidden_states", "output_attentions")
@@ -117,11 +115,11 @@ def encode(backbone: Backbone, config: NHLoraConfig, hidden: Tensor) -> Encoding
         if index < last:
             tokens = backbone.through(tokens, index, index + 1)
         else:
-            tokens = backbone.final_norm(backbone.last_block_class_token(tokens))
+            tokens = backbone.class_token(tokens, last)[:, None]
         if index in (config.retention_layers or [last]):
-            retained.append(tokens[:, 0].float())
+            retained.append(backbone.summary(tokens).float())
     return Encoding(
-        F.normalize(tokens[:, 0].float(), dim=1),
+        F.normalize(backbone.summary(tokens).float(), dim=1),
         F.normalize(torch.stack(retained, dim=1), dim=2),
         torch.stack(pooled, dim=1),
     )

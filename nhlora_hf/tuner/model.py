@@ -1,7 +1,6 @@
 """`NHLoraModel`: injection into a backbone, and the PEFT hooks for saving and loading."""
 
 import copy
-import re
 from typing import Any, ClassVar
 
 import torch
@@ -10,11 +9,12 @@ from peft.tuners.tuners_utils import BaseTuner
 from torch import Tensor, nn
 
 from nhlora_hf.backbones.base import Backbone
+from nhlora_hf.backbones.registry import backbone_of, without_wrappers
 from nhlora_hf.errors import NHLoraError, require, shortlist
 from nhlora_hf.heads.registry import HEADS
 from nhlora_hf.tuner.config import NHLoraConfig, NHLoraPeftType
 from nhlora_hf.tuner.fingerprint import require_own_weights
-from nhlora_hf.tuner.forward import WRAPPERS, AdaptedForward, portable_key
+from nhlora_hf.tuner.forward import AdaptedForward, portable_key
 from nhlora_hf.tuner.layer import MERGE_REFUSAL, Factors, HeadLayer, NHLoraLayer, NHLoraLinear
 from nhlora_hf.tuner.router import Router, Routes
 
@@ -27,7 +27,7 @@ class NHLoraModel(BaseTuner):
     target_module_mapping: ClassVar[dict[str, list[str]]] = {}
 
     def inject_adapter(self, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> None:
-        backbone = Backbone(model)
+        backbone = backbone_of(model)
         # Learning writes to the config, and the caller may use theirs for another model.
         config = self.peft_config[adapter_name] = copy.deepcopy(self.peft_config[adapter_name])
         _fit_to_backbone(config, backbone)
@@ -54,7 +54,7 @@ class NHLoraModel(BaseTuner):
         current_key: str,
         parameter_name: str | None = None,
     ) -> None:
-        backbone, index = Backbone(self.model), self._targets[current_key]
+        backbone, index = backbone_of(self.model), self._targets[current_key]
         block = backbone.blocks[index]
         if not hasattr(block, "router"):
             block.router = Router(*backbone.first_and_last_module(index))
@@ -81,7 +81,7 @@ class NHLoraModel(BaseTuner):
 
     def unload(self) -> nn.Module:
         model = self.model
-        for block in Backbone(model).blocks:
+        for block in backbone_of(model).blocks:
             if hasattr(block, "router"):
                 for hook in block.router.hooks:
                     hook.remove()
@@ -111,7 +111,7 @@ class NHLoraModel(BaseTuner):
         """Match tensors whichever class wraps the backbone, and refuse a file that is not whole."""
         live = cls._get_adapter_state_dict(model, config, adapter_name, model.state_dict())
         expected = {portable_key(key): key for key in live}
-        found = {re.sub(WRAPPERS, "", key): tensor for key, tensor in state_dict.items()}
+        found = {without_wrappers(key): tensor for key, tensor in state_dict.items()}
         problems = {
             "lacks": [key for key in expected if key not in found],
             "has unexpected": [key for key in found if key not in expected],
@@ -154,7 +154,7 @@ def _fit_to_backbone(config: NHLoraConfig, backbone: Backbone) -> None:
 
 def build_parts(model: Any, config: NHLoraConfig, name: str) -> None:
     """Give every layer a part for adapter `name`, in the shapes that the config declares."""
-    backbone = Backbone(model)
+    backbone = backbone_of(model)
     head = HEADS[config.head](config.head_settings(backbone.width), len(config.row_names))
     head.group_rows(config.row_classes)
     parts: list[tuple[NHLoraLayer, nn.Module]] = [(model.classifier, head)]

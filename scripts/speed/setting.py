@@ -8,8 +8,8 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForImageClassification, PrinterCallback, Trainer, TrainingArguments
 
 from nhlora_hf import Classifier, ContinualArguments, ContinualTrainer, NHLoraConfig, Task, class_incremental
-from nhlora_hf.backbones.base import Backbone
 from nhlora_hf.backbones.loading import load_backbone
+from nhlora_hf.backbones.registry import backbone_of
 from nhlora_hf.data.sources import load_splits
 from nhlora_hf.data.training_items import Transform
 from nhlora_hf.evaluation.task_tests import LabelledPixels
@@ -65,7 +65,7 @@ class Setting:
 
     def lora_trainer(self, base: str, processor: Any, task: Task, batch: int, **arguments: Any) -> Trainer:
         """Stock PEFT on our modules and blocks, at the shared rank plus one slot's, under the stock `Trainer`."""
-        ours, view = NHLoraConfig(), Backbone(load_backbone(base))
+        ours, view = NHLoraConfig(), backbone_of(load_backbone(base))
         blocks = range(len(view.blocks))[-DEFAULT_BLOCKS:]
         targets = [f"{index}.{path}" for index in blocks for path in view.projections(index, ours.target_modules)]
         del view

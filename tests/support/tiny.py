@@ -8,7 +8,7 @@ import torch
 import yaml
 from peft import get_peft_model
 from PIL import Image
-from transformers import CLIPVisionConfig, Dinov2Config, ViTConfig, ViTImageProcessorPil, ViTModel
+from transformers import ViTImageProcessorPil, ViTModel
 
 from nhlora_hf import ContinualArguments, ContinualTrainer, NHLoraConfig, Task, get_method
 from nhlora_hf.tuner.adapter import Adapter
@@ -29,10 +29,8 @@ TINTS = {
 def backbone(kind=ViTModel, seed=0, **options):
     torch.manual_seed(seed)
     options = SHAPE | {"initializer_range": 0.15} | options
-    if issubclass(kind.config_class, Dinov2Config):
-        return kind(Dinov2Config(mlp_ratio=2, **options)).eval()
-    config = CLIPVisionConfig if kind.config_class is CLIPVisionConfig else ViTConfig
-    return kind(config(intermediate_size=64, **options)).eval()
+    mlp = {"mlp_ratio": 2} if kind.config_class.model_type.startswith("dinov2") else {"intermediate_size": 64}
+    return kind(kind.config_class(**mlp | options)).eval()
 
 
 def processor():

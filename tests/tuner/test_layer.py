@@ -41,7 +41,7 @@ def dense_states(base, model, image, masks):
     dense, adapter = copy.deepcopy(base).base_model, Adapter(model)
     for bank in adapter.banks:
         pooled = dense(image[None], output_hidden_states=True).hidden_states[bank.index][0].mean(0)
-        block = dense.get_submodule(adapter.backbone.family.blocks)[bank.index]
+        block = dense.get_submodule(adapter.backbone.blocks_name)[bank.index]
         paths = ["attention.q_proj", "attention.v_proj", "mlp.fc1", "mlp.fc2"]
         for path, layer in zip(paths, bank.layers, strict=True):
             weight = block.get_submodule(path).weight

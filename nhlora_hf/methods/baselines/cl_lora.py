@@ -90,15 +90,15 @@ class CLLora(Method):
     def trainable(self) -> Iterable[nn.Parameter]:
         return self.shared.up, *self.specific[-1].parameters()
 
-    def _run(self, adapters: Adapters, tokens: Tensor, class_token: bool = True) -> Tensor:
+    def _run(self, adapters: Adapters, tokens: Tensor, for_pooling: bool = True) -> Tensor:
         for position, index in enumerate(adapters.blocks):
-            first = 1 if class_token and index == adapters.blocks[-1] else None
+            first = self.backbone.pooled_tokens if for_pooling and index == adapters.blocks[-1] else None
             tokens = self.backbone.altered_block(index, tokens, partial(adapters.project, position), first=first)
-        return tokens[:, 0] if class_token else tokens
+        return tokens
 
     def token(self, inputs: Inputs) -> Tensor:
-        halfway = self._run(self.shared, inputs.tokens, class_token=False)
-        return self.backbone.final_norm(self._run(self.specific[-1], halfway))
+        halfway = self._run(self.shared, inputs.tokens, for_pooling=False)
+        return self.backbone.pool(self._run(self.specific[-1], halfway))
 
     def losses(self, inputs: Inputs, labels: Tensor) -> dict[str, Tensor]:
         *earlier, own = (F.normalize(adapters.weights, dim=0) for adapters in self.specific)
@@ -110,16 +110,20 @@ class CLLora(Method):
         if not self.log or not self.options.kd_weight:
             return {}
         (teacher,), temperature = self._teacher, self.options.kd_temperature
+
+        def softened(adapters: Adapters) -> Tensor:
+            return self.task_logits(self.backbone.summary(self._run(adapters, inputs.tokens))) / temperature
+
         with torch.no_grad():
-            targets = (self.task_logits(self._run(teacher, inputs.tokens)) / temperature).softmax(dim=1)
-        logits = self.task_logits(self._run(self.shared, inputs.tokens)) / temperature
+            targets = softened(teacher).softmax(dim=1)
+        logits = softened(self.shared)
         (gradient,) = torch.autograd.grad(self.options.kd_weight * F.cross_entropy(logits, targets), self.shared.up)
         return {self.shared.up: gradient * importance(teacher.up)}
 
     def scores(self, inputs: Inputs, head: Callable[[Tensor], Tensor]) -> Tensor:
         """One pass through the later blocks for each task, which scores that task's classes."""
-        halfway = self._run(self.shared, inputs.tokens, class_token=False)
-        passes = (self.backbone.final_norm(self._run(adapters, halfway)) for adapters in self.specific)
+        halfway = self._run(self.shared, inputs.tokens, for_pooling=False)
+        passes = (self.backbone.pool(self._run(adapters, halfway)) for adapters in self.specific)
         return torch.stack([head(token) * (self.owners == task) for task, token in enumerate(passes)]).sum(dim=0)
 
     def active_rank(self) -> int:

@@ -48,8 +48,9 @@ class L2P(Method):
         prompts = F.embedding(self.choose(inputs.query)[1], self.prompts.flatten(1)).view(
             len(inputs.query), -1, self.width
         )
-        tokens = backbone.through(torch.cat([prompts.to(inputs.tokens.dtype), inputs.tokens], dim=1), 0, last)
-        return backbone.final_norm(backbone.altered_block(last, tokens, first=prompts.shape[1])).mean(dim=1)
+        count, tokens = prompts.shape[1], torch.cat([prompts.to(inputs.tokens.dtype), inputs.tokens], dim=1)
+        tokens = backbone.through(tokens, 0, last, prompts=count)
+        return backbone.final_norm(backbone.altered_block(last, tokens, first=count, prompts=count)).mean(dim=1)
 
     def losses(self, inputs: Inputs, labels: Tensor) -> dict[str, Tensor]:
         similarity = self.choose(inputs.query)[0].sum(dim=1).mean()

@@ -18,7 +18,7 @@ def reset_lora(backbone: Backbone, blocks: list[int], r: int) -> None:
     """Give the layers that NH-LoRA adapts a fresh LoRA."""
     if not _lora_layers(backbone):
         paths = [(index, path) for index in blocks for path in backbone.projections(index, list(ROLES))]
-        targets = [f"{backbone.family.blocks}.{index}.{path}" for index, path in paths]
+        targets = [f"{backbone.blocks_name}.{index}.{path}" for index, path in paths]
         inject_adapter_in_model(LoraConfig(r=r, lora_alpha=r, target_modules=targets), backbone.encoder)
     for layer in _lora_layers(backbone):
         for factors in (layer.lora_A, layer.lora_B):

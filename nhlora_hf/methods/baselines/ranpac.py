@@ -108,9 +108,9 @@ class RanPAC(Method):
     def token(self, inputs: Inputs) -> Tensor:
         tokens, adapters = inputs.tokens, dict(self.adapters.items())
         for index in range(self.first_block, self.depth):
-            first = 1 if index == self.depth - 1 else None
+            first = self.backbone.pooled_tokens if index == self.depth - 1 else None
             tokens = self.backbone.altered_block(index, tokens, beside_mlp=adapters.get(str(index)), first=first)
-        return self.backbone.final_norm(tokens[:, 0])
+        return self.backbone.pool(tokens)
 
     def active_rank(self) -> int:
         return self.options.adapter_width * len(self.adapters)

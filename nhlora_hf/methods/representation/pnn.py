@@ -29,14 +29,14 @@ class PNN(ViewMethod):
     def _class_tokens(self, inputs: Inputs) -> list[Tensor]:
         streams = [inputs.tokens] * len(self.columns)
         for index in range(self.first_block, self.depth):
-            entering, first = streams, 1 if index == self.depth - 1 else None
+            entering, first = streams, self.backbone.pooled_tokens if index == self.depth - 1 else None
             streams = []
             for column, tokens in zip(self.columns, entering, strict=True):
                 branches: Any = column[str(index)] if index in self.layers else [None]
                 *lateral, own = branches
                 tokens = self.backbone.altered_block(index, tokens, beside_mlp=own, first=first)
                 streams.append(tokens + sum(branch(entering[at][:, :first]) for at, branch in enumerate(lateral)))
-        return [self.backbone.final_norm(tokens[:, 0]) for tokens in streams]
+        return [self.backbone.pool(tokens) for tokens in streams]
 
     def token(self, inputs: Inputs) -> Tensor:
         return self._class_tokens(inputs)[-1]

@@ -6,8 +6,8 @@ import yaml
 from transformers import CLIPVisionModel, Dinov2Model, ViTModel
 
 from nhlora_hf import Classifier
-from nhlora_hf.backbones.base import Backbone
 from nhlora_hf.backbones.precision import multiply_in_bfloat16
+from nhlora_hf.backbones.registry import backbone_of
 from tests.support import tiny
 from tests.support.processes import stored_tensors
 
@@ -15,7 +15,7 @@ from tests.support.processes import stored_tensors
 @pytest.mark.parametrize("kind", [ViTModel, Dinov2Model, CLIPVisionModel])
 def test_tokens_stay_in_float32_and_move_only_by_rounding(kind):
     model = tiny.backbone(kind)
-    backbone = Backbone(model)
+    backbone = backbone_of(model)
     tokens, fingerprint = backbone.embed(tiny.pixels()), backbone.fingerprint()
     exact = backbone.class_token(tokens, 0)
     multiply_in_bfloat16(model)

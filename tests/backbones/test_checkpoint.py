@@ -8,7 +8,6 @@ import pytest
 import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
-from transformers import DeiTConfig, DeiTModel, Dinov2WithRegistersConfig, Dinov2WithRegistersModel
 
 from nhlora_hf import Classifier, NHLoraError
 from nhlora_hf.backbones.loading import load_backbone
@@ -78,17 +77,11 @@ def test_pickled_weights_are_named_as_the_cause(copy):
         load_backbone(str(copy))
 
 
-@pytest.mark.parametrize("kind", ["registers", "deit", "reg_token", "dist_token"])
-def test_register_and_distillation_tokens_are_refused(tmp_path, kind):
-    if kind == "registers":
-        Dinov2WithRegistersModel(Dinov2WithRegistersConfig(**tiny.SHAPE)).save_pretrained(tmp_path)
-    elif kind == "deit":
-        DeiTModel(DeiTConfig(intermediate_size=8, **tiny.SHAPE)).save_pretrained(tmp_path)
-    else:
-        shutil.copytree(TIMM, tmp_path, dirs_exist_ok=True)
-        rewrite(tmp_path, lambda weights: weights | {kind: torch.zeros(1, 1, 8)})
+@pytest.mark.parametrize("key", ["reg_token", "dist_token", "embeddings.register_tokens"])
+def test_special_tokens_that_the_model_has_no_place_for_are_refused(copy, key):
+    rewrite(copy, lambda weights: weights | {key: torch.zeros(1, 1, 8)})
     with pytest.raises(NHLoraError, match="register or distillation tokens"):
-        load_backbone(str(tmp_path))
+        load_backbone(str(copy))
 
 
 @pytest.mark.parametrize("method", ["nhlora", "simplecil"])
