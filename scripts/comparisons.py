@@ -113,12 +113,6 @@ def lengths(*names: str) -> Table:
     return table
 
 
-def retention(*protocols: str) -> Table:
-    kinds = ("features", "relations", "predictor")
-    body = [[f"`{kind}`", *(cell(rows(f"retention-{p}-{kind}")[0], FINAL) for p in protocols)] for kind in kinds]
-    return [["Final accuracy, %", *(f"`{protocol}`" for protocol in protocols)], *body]
-
-
 def probed(protocol: str, *methods: str) -> Table:
     figures = {"final": FINAL, "forgetting": "forgetting", "forward transfer": "forward_transfer"}
     probes = {"kNN": "knn", "linear": "linear"}
@@ -133,29 +127,6 @@ def probed(protocol: str, *methods: str) -> Table:
         kept = "all" if method == "joint" else str(own.runs[0].settings.get("images_kept", ""))
         table.append([f"`{method}`", kept, *(cell(own, key) for key in keys.values()), cell(ours, FINAL)])
     return table
-
-
-def searched(method: str) -> dict[float, list[Row]]:
-    found = [rows(path.stem) for path in RESULTS.glob(f"search-{method}-*.json")]
-    return dict(sorted((heads[0].runs[0].settings["learning_rate"], heads) for heads in found))
-
-
-def best_rate(method: str) -> float:
-    """The highest accuracy under either head; in a tie, under the other."""
-    finals = {rate: sorted(row.runs[0].curve[-1] for row in heads)[::-1] for rate, heads in searched(method).items()}
-    return max(finals, key=lambda rate: [round(final, 6) for final in finals[rate]])
-
-
-def search(group: str) -> Table:
-    def result(method: str, rate: float, heads: list[Row]) -> str:
-        text = f"{rate:g}: {' / '.join(cell(row, FINAL) for row in heads)}"
-        return f"**{text}**" if rate == best_rate(method) else text
-
-    names, own = (METHODS[1:], "own head") if group == "classifiers" else (TWO_VIEWS, "kNN")
-    body = [
-        [f"`{name}`", *(result(name, *item) for item in searched(name).items())] for name in names if searched(name)
-    ]
-    return [[f"Rate: {own} / our head, %", "Low", "Middle", "High"], *body]
 
 
 def write_plot() -> None:

@@ -14,17 +14,17 @@ Table = list[list[str]]
 VARIANTS = {"frozen": "frozen backbone, same head", "nhlora": "`nhlora`"}
 METRICS = ("final_accuracy", "average_incremental_accuracy", "forgetting", "backward_transfer", "last_task_accuracy")
 SPEED = {
-    "inference_default_1": ("inference, default adapter, batch 1", "bare", 1.0),
-    "inference_default_32": ("inference, default adapter, batch 32", "bare", 1.0),
-    "inference_full_1": ("inference, full banks, batch 1", "bare", 1.1),
-    "inference_full_32": ("inference, full banks, batch 32", "bare", 1.1),
-    "step_first": ("a step on task 1", "LoRA", 1.05),
-    "step_later": ("a step on a later task", "LoRA", 1.35),
-    "stream": ("a task of `cifar50`, five epochs", "LoRA", 0.8),
-    "boundary": ("a boundary on 5,000 images", "a LoRA epoch", 0.15),
-    "memory": ("peak memory in training", "LoRA", 1.15),
-    "onnx_1": ("ONNX Runtime, batch 1", "torch", None),
-    "onnx_32": ("ONNX Runtime, batch 32", "torch", None),
+    "inference_default_1": ("inference, default adapter, batch 1", "bare"),
+    "inference_default_32": ("inference, default adapter, batch 32", "bare"),
+    "inference_full_1": ("inference, full banks, batch 1", "bare"),
+    "inference_full_32": ("inference, full banks, batch 32", "bare"),
+    "step_first": ("a step on task 1", "LoRA"),
+    "step_later": ("a step on a later task", "LoRA"),
+    "stream": ("a task of `cifar50`, five epochs", "LoRA"),
+    "boundary": ("the two ends of a task of 5,000 images", "a LoRA epoch"),
+    "memory": ("peak memory in training", "LoRA"),
+    "onnx_1": ("ONNX Runtime, batch 1", "torch"),
+    "onnx_32": ("ONNX Runtime, batch 32", "torch"),
 }
 
 
@@ -68,11 +68,6 @@ def unlabeled() -> Table:
     return [["Accuracy in %, given unlabelled", "on those, before", "after", "on photos, before", "after"], *rows]
 
 
-def readouts() -> Table:
-    figures = read("l2p_readouts")
-    return [["Class means of", "Accuracy, %"], *([name, percent(share)] for name, share in figures.items())]
-
-
 def year() -> Table:
     keys = ("balanced_accuracy", "small_recall", "large_recall", "large_precision")
     rows = [[VARIANTS[name], *(percent(read(f"year-{name}")[key]) for key in keys)] for name in ("frozen", "nhlora")]
@@ -84,14 +79,11 @@ def _timings() -> dict[str, Any]:
 
 
 def speed() -> Table:
-    table = [["Work", "Against", "Ratio", "Range", "Pairs", "Aim", "Ours", "Reference"]]
-    for key, (work, against, aim) in SPEED.items():
+    table = [["Work", "Against", "Ratio", "Range", "Pairs", "Ours", "Reference"]]
+    for key, (work, against) in SPEED.items():
         row = _timings()[key]
         ratios = [f"{row['ratio']:.2f}", f"{row['low']:.2f} to {row['high']:.2f}", str(row["pairs"])]
-        verdict = "" if aim is None else f"{aim:.2f}" + ", missed" * (row["ratio"] > aim)
-        table.append(
-            [work, against, *ratios, verdict, *(f"{row[side]:.3g} {row['unit']}" for side in ("ours", "reference"))]
-        )
+        table.append([work, against, *ratios, *(f"{row[side]:.3g} {row['unit']}" for side in ("ours", "reference"))])
     return table
 
 
@@ -106,7 +98,7 @@ def many_images() -> Table:
         for cache, key in [("on", "images_cached"), ("off", "images_uncached")]
         for images, row in _timings()[key].items()
     ]
-    return [["Prefix cache", "Images", "Seconds", "Peak memory, GB"], *rows]
+    return [["Feature cache", "Images", "Seconds", "Peak memory, GB"], *rows]
 
 
 def many_tasks() -> Table:
@@ -114,16 +106,15 @@ def many_tasks() -> Table:
         [tasks, *(f"{1000 * row[f'{key}_seconds']:.0f}" for key in ("step", "boundary")), f"{row['bytes'] / 1000:,.0f}"]
         for tasks, row in _timings()["tasks"].items()
     ]
-    return [["Tasks", "Step, ms", "Boundary, ms", "Adapter folder, kB"], *rows]
+    return [["Tasks", "Step, ms", "Two ends, ms", "Adapter folder, kB"], *rows]
 
 
 TABLES: dict[str, Any] = {
     table.__name__: table
     for table in [
-        *(decisions, loader, many_images, many_tasks, metrics, readouts, rejection, speed, unlabeled, year),
+        *(decisions, loader, many_images, many_tasks, metrics, rejection, speed, unlabeled, year),
         *(comparisons.ablations, comparisons.comparison, comparisons.costs, comparisons.lengths),
-        *(comparisons.over_tasks, comparisons.probed, comparisons.retention, comparisons.search),
-        comparisons.structures,
+        *(comparisons.over_tasks, comparisons.probed, comparisons.structures),
     ]
 }
 

@@ -8,14 +8,14 @@ import pytest
 import torch
 from transformers import Dinov2Model, ViTImageProcessorPil
 
-from nhlora_hf import Classifier, get_method
+from nhlora_hf import Classifier, Method, get_method
 from nhlora_hf.cli.train import GROUPS
-from nhlora_hf.tuner.config import option_types
 from tests.support import tiny
 from tests.support.processes import ROOT, launch_two
 
 GUIDES = {
     "accelerate-loop": ("adapter", 4),
+    "architecture": ("centred", 4),
     "baselines": ("runs/gains", 4),
     "configuration": ("runs/python", 4),
     "crashes": ("v1", 4),
@@ -86,11 +86,12 @@ def test_the_stock_trainer_runs_in_two_processes(desk):
 def test_every_option_is_explained():
     text = "".join(
         (ROOT / f"docs/{page}.md").read_text(encoding="utf-8")
-        for page in ("configuration", "own-images", "method", "baselines", "representation")
+        for page in ("configuration", "own-images", "baselines", "representation")
     )
-    keys = [*option_types(), *(key for group in GROUPS for key in group.__annotations__)]
+    keys = [key for group in GROUPS for key in group.__annotations__]
     keys += [key for name in tiny.METHODS for key in get_method(name).Options.__dataclass_fields__]
-    assert [key for key in keys if f"`{key}`" not in text] == []
+    in_reference = Method.Options.__dataclass_fields__  # as are NH-LoRA's: see test_reference.py
+    assert [key for key in keys if f"`{key}`" not in text and key not in in_reference] == []
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda page: page.name)
@@ -102,5 +103,6 @@ def test_links_and_source_paths_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
-    for path in re.findall(r"`(\w+/\w+\.py)`", text):
-        assert (ROOT / "nhlora_hf" / path).exists() or (ROOT / path).exists(), path
+    for path in re.findall(r"`((?:\w+/)+(?:\w+\.(?:py|yaml))?)`", text):
+        if path.endswith((".py", ".yaml")) or path.startswith(("configs/", "tests/", "methods/")):
+            assert (ROOT / "nhlora_hf" / path).exists() or (ROOT / path).exists(), path

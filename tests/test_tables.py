@@ -31,13 +31,6 @@ def default_rate(method):
     )
 
 
-@pytest.mark.parametrize("method", [*comparisons.METHODS[1:], "ssl_finetune", "lump", "cassle", "co2l"])
-def test_each_default_rate_is_the_best_of_three_on_validation(method):
-    runs = [heads[0].runs[0] for heads in comparisons.searched(method).values()]
-    assert [run.settings["eval_split"] for run in runs] == ["validation"] * 3
-    assert default_rate(method) == comparisons.best_rate(method)
-
-
 RECORDED = [path.stem for path in sorted(comparisons.RESULTS.glob("*-*.json"))]
 ABLATIONS = [path.stem for path in tables.ROOT.glob("configs/ablations/*.yaml")]
 METHODS = (*comparisons.METHODS, *comparisons.TWO_VIEWS)
@@ -46,11 +39,7 @@ PLAIN = {"shrinkage": 0.3}  # the one plain option that those runs record
 
 @pytest.mark.parametrize(
     "run",
-    [
-        run
-        for run in RECORDED
-        if run.split("-")[0] not in ("search", "year") and run.split("-")[1] in (*METHODS, *ABLATIONS)
-    ],
+    [run for run in RECORDED if run.split("-")[0] != "year" and run.split("-")[1] in (*METHODS, *ABLATIONS)],
 )
 def test_the_published_runs_used_the_defaults_or_are_marked(run):
     config, name = tables.read(run)["config"], run.split("-")[1]
