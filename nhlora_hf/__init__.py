@@ -1,22 +1,9 @@
-"""NH-LoRA for Hugging Face. Importing the package registers the tuner with PEFT."""
+"""NH-LoRA for Hugging Face. Importing the package registers the tuner with PEFT; each name loads when first used."""
 
-from nhlora_hf.classifier.classifier import Classifier
-from nhlora_hf.data.same_classes import data_incremental, rotated
-from nhlora_hf.data.streams import Task, by_task_column, class_incremental
-from nhlora_hf.errors import NHLoraError, TrainingInterruptedError
-from nhlora_hf.methods import baselines as _baselines  # noqa: F401
-from nhlora_hf.methods import representation as _representation  # noqa: F401
-from nhlora_hf.methods.base import Method
-from nhlora_hf.methods.open_task import begin_task, end_task
-from nhlora_hf.methods.registry import get_method, register_method
-from nhlora_hf.storage.publish import push
-from nhlora_hf.trainer.arguments import ContinualArguments
-from nhlora_hf.trainer.callback import ContinualCallback, NHLoraCallback
-from nhlora_hf.trainer.trainer import ContinualTrainer
-from nhlora_hf.tuner.config import NHLoraConfig
-from nhlora_hf.tuner.model import register as _register
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-_register()
+from nhlora_hf import evaluation, registration  # noqa: F401
 
 __all__ = [
     "Classifier",
@@ -39,3 +26,41 @@ __all__ = [
     "register_method",
     "rotated",
 ]
+
+if TYPE_CHECKING:
+    from nhlora_hf.classifier.classifier import Classifier
+    from nhlora_hf.data.same_classes import data_incremental, rotated
+    from nhlora_hf.data.streams import Task, by_task_column, class_incremental
+    from nhlora_hf.errors import NHLoraError, TrainingInterruptedError
+    from nhlora_hf.methods.base import Method
+    from nhlora_hf.methods.open_task import begin_task, end_task
+    from nhlora_hf.methods.registry import get_method, register_method
+    from nhlora_hf.storage.publish import push
+    from nhlora_hf.trainer.arguments import ContinualArguments
+    from nhlora_hf.trainer.callback import ContinualCallback, NHLoraCallback
+    from nhlora_hf.trainer.trainer import ContinualTrainer
+    from nhlora_hf.tuner.config import NHLoraConfig
+else:
+    _EXPORTS = {
+        "classifier.classifier": ["Classifier"],
+        "data.same_classes": ["data_incremental", "rotated"],
+        "data.streams": ["Task", "by_task_column", "class_incremental"],
+        "errors": ["NHLoraError", "TrainingInterruptedError"],
+        "methods.base": ["Method"],
+        "methods.open_task": ["begin_task", "end_task"],
+        "methods.registry": ["get_method", "register_method"],
+        "storage.publish": ["push"],
+        "trainer.arguments": ["ContinualArguments"],
+        "trainer.callback": ["ContinualCallback", "NHLoraCallback"],
+        "trainer.trainer": ["ContinualTrainer"],
+        "tuner.config": ["NHLoraConfig"],
+    }
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _EXPORTS.items():
+            if name in names:
+                return getattr(import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*globals(), *__all__]

@@ -19,12 +19,12 @@ def require(condition: object, message: str) -> None:
         raise NHLoraError(message)
 
 
-def require_known(names: Iterable[str], known: Collection[str], kind: str) -> None:
+def require_known(names: Iterable[str], known: Collection[str], kind: str, ending: str = "") -> None:
     for name in names:
         if name not in known:
             close = get_close_matches(str(name), known, n=1) or [key for key in known if name in key.split("_")]
             hint = f"did you mean {close[0]!r}?" if close else f"choose from {shortlist(known)}"
-            raise NHLoraError(f"unknown {kind} {shorten(repr(name))}; {hint}")
+            raise NHLoraError(f"unknown {kind} {shorten(repr(name))}; {hint}{ending}")
 
 
 def shortlist(items: Collection[str], limit: int = 12) -> str:

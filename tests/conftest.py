@@ -1,6 +1,7 @@
 """No test reaches the network: the Hub's client is pointed at a stand-in before anything imports it."""
 
 import gc
+import importlib
 import os
 import shutil
 import tempfile
@@ -27,6 +28,8 @@ from tests.support import processes, tiny  # noqa: E402
 
 Outcome = namedtuple("Outcome", "status out err")
 
+for module in processes.PRELOADED:
+    importlib.import_module(module)
 gc.freeze()  # Trainer collects garbage twice a task, which would walk every imported module
 
 

@@ -13,7 +13,7 @@ import torch
 from peft import PeftModel, get_peft_model, set_peft_model_state_dict
 from PIL import Image
 
-from nhlora_hf.backbones.loading import DEFAULT_BASE, load_backbone, whole_image_processor
+from nhlora_hf.backbones.loading import load_backbone, whole_image_processor
 from nhlora_hf.classifier.findings import announce, findings, warn_of_near_names
 from nhlora_hf.classifier.learning import (
     began_without_bit_depth,
@@ -33,6 +33,7 @@ from nhlora_hf.data.preprocessing import preprocess, require_rgb
 from nhlora_hf.data.sources import load_examples
 from nhlora_hf.data.splits import Reading
 from nhlora_hf.data.streams import Task
+from nhlora_hf.defaults import DEFAULT_BASE
 from nhlora_hf.distributed import on_main_process
 from nhlora_hf.errors import require, shortlist
 from nhlora_hf.evaluation.class_report import class_report, got_worse

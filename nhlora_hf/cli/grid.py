@@ -14,7 +14,7 @@ from typing import Any
 
 from nhlora_hf.cli.output import percent, say, table
 from nhlora_hf.cli.settings import NESTED, Settings, read_yaml
-from nhlora_hf.cli.train import check, run_stream
+from nhlora_hf.cli.train import check, prepare
 from nhlora_hf.distributed import on_main_process
 from nhlora_hf.errors import NHLoraError, require, require_known
 from nhlora_hf.fields import check_types
@@ -83,9 +83,9 @@ def _name(files: list[str], varied: list[str], settings: Settings) -> str:
     return re.sub(r"[^\w.=-]+", "_", "-".join(words), flags=re.ASCII)[:MAX_NAME] + f"-{digest}"
 
 
-def grid(options: argparse.Namespace, flags: list[str]) -> int:
+def grid(options: argparse.Namespace) -> int:
     root = Path(options.output_dir or f"runs/{options.grid.stem}")
-    cells = list(enumerate(read_grid(options.grid, flags, dict(options.data)).items()))
+    cells = list(enumerate(read_grid(options.grid, options.flags, dict(options.data)).items()))
     if options.index is not None:
         require(0 <= options.index < len(cells), f"index must be between 0 and {len(cells) - 1}, not {options.index}")
         cells = [cells[options.index]]
@@ -103,7 +103,8 @@ def _run_cell(folder: Path, settings: Settings) -> str:
         return "already finished"
     say(f"running {folder}")
     try:
-        results = run_stream(settings.updated({"output_dir": str(folder), "resume": True}))
+        stream, trainer = prepare(settings.updated({"output_dir": str(folder), "resume": True}))
+        results = trainer().train_stream(stream)
     except NHLoraError as error:
         logger.warning("%s: %s", folder.name, error)
         return "failed"

@@ -1,6 +1,6 @@
 """What `--help` says of config keys. `Settings` reads them, so argparse does not know them."""
 
-from nhlora_hf.backbones.loading import DEFAULT_BASE
+from nhlora_hf.defaults import DEFAULT_BASE
 
 LEARN = """\
 the round:

@@ -4,118 +4,30 @@ import argparse
 import io
 import logging
 import sys
-from pathlib import Path
-from typing import Any
+from pkgutil import resolve_name
 
-import datasets
-import torch.distributed as dist
-import transformers
-
-from nhlora_hf.classifier import findings
-from nhlora_hf.cli import grid, own_images, report, train
 from nhlora_hf.cli.key_help import KEY_HELP
-from nhlora_hf.cli.output import say
-from nhlora_hf.cli.settings import leading_flags
+from nhlora_hf.cli.parser import make_parser
 from nhlora_hf.errors import NHLoraError, TrainingInterruptedError, shorten
-from nhlora_hf.text import expand_home, printable
+from nhlora_hf.text import printable
 
 MAX_LINE = 4000  # characters of an error or a warning
-ADAPTER = "a folder, user/repo or user/repo@task-003"
-DATA = "a folder or zip with one subfolder a class, a label sheet, Parquet files, or a Hub id"
+FINDINGS = logging.getLogger("nhlora_hf.classifier.findings")
 
 
-def _path(text: str) -> Path:
-    """A shell leaves `~` alone in quotes and after `=`, and on Windows always."""
-    return Path(expand_home(text))
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="nhlora", description="Teach a frozen ViT new classes, keeping no old image.")
-    commands = parser.add_subparsers(dest="command", required=True)
-
-    def command(run: Any, summary: str, adapter: bool = False, reports: bool = False) -> argparse.ArgumentParser:
-        sub = commands.add_parser(
-            run.__name__,
-            help=summary,
-            description=summary,
-            epilog=KEY_HELP.get(run.__name__),
-            formatter_class=argparse.RawDescriptionHelpFormatter,
-            allow_abbrev=False,
-        )
-        sub.set_defaults(run=run, parser=sub)
-        if adapter:
-            sub.add_argument("adapter", help=ADAPTER)
-            sub.add_argument("--base_model", help="where the adapter's backbone is, if it has moved")
-        if reports:
-            sub.add_argument("--json", action="store_true", help="print JSON")
-        return sub
-
-    def skipping(sub: argparse.ArgumentParser) -> None:
-        sub.add_argument("--skip_unreadable", action="store_true", help="name unreadable files and go on")
-
-    command(train.demo, "learn Split Digits on a pretrained ViT")
-    sub = command(train.train, "run a stream of tasks")
-    sub.add_argument("config", nargs="+", type=_path, help="YAML files; later ones win")
-    sub = command(grid.grid, "run the cells of a grid that have not finished")
-    sub.add_argument("grid", type=_path, help="a YAML file")
-    sub.add_argument("--output_dir", type=expand_home, help="each cell gets a folder in it (runs/GRID)")
-    sub.add_argument("--data", nargs=2, action="append", default=[], metavar=("ID", "FOLDER"), help="a local copy")
-    sub.add_argument("--index", type=int, help="run this cell alone, counting from 0")
-    sub.add_argument("--list", action="store_true", help="show the cells and their status, and run nothing")
-    sub = command(report.report, "compare runs, in tables and plots")
-    sub.add_argument("runs", nargs="+", type=_path, help="run folders, folders of runs, or results files")
-    sub.add_argument("--output_dir", type=_path, default=Path("report"), help="for the page and tables (report)")
-
-    sub = command(own_images.learn, "learn one task from your images")
-    sub.add_argument("data", help=DATA)
-    sub.usage = (
-        "nhlora learn data --output_dir DIR [--adapter A | --base_model M] [--replace | --unlabeled] [--key value]"
-    )
-
-    sub = command(own_images.predict, "label files or folders", adapter=True, reports=True)
-    sub.add_argument("paths", nargs="+", type=_path, help="images, or folders, zips, sheets or tables of them")
-    sub.add_argument("--top_k", type=int, default=1, help="how many classes to give for each image")
-    sub.add_argument("--reject", action="store_true", help="give no label to an image unlike every class")
-    sub.add_argument("--image_column", help="needed when more than one column of a sheet or table fits")
-    skipping(sub)
-
-    sub = command(own_images.evaluate, "accuracy, and figures by class", adapter=True, reports=True)
-    sub.add_argument("data", help=DATA)
-    sub.add_argument("--against", metavar="OLD", help="list the classes that got worse since this adapter")
-    sub.add_argument("--tolerance", type=float, default=0.05, help="exit with 3 if a recall fell by more (0.05)")
-    sub.add_argument("--split", help="by default test, else validation, else train")
-    sub.add_argument("--image_column", help="needed when more than one column fits")
-    sub.add_argument("--label_column", help="needed when more than one column fits")
-    skipping(sub)
-
-    command(own_images.inspect, "classes, tasks, slots and planner decisions", adapter=True, reports=True)
-    sub = command(own_images.edit, "rename, merge or retire classes", adapter=True)
-    sub.add_argument("--output_dir", type=_path, required=True, help="a new or empty folder")
-    sub.add_argument("--rename", nargs=2, action="append", default=[], metavar=("OLD", "NEW"))
-    sub.add_argument("--merge", nargs=2, action="append", default=[], metavar=("CLASS", "INTO"))
-    sub.add_argument("--retire", nargs="+", action="extend", default=[], metavar="CLASS")
-
-    sub = command(own_images.export, "write one ONNX model, with its class names and preprocessing", adapter=True)
-    sub.add_argument("--output_dir", type=_path, required=True, help="a new or empty folder")
-
-    sub = command(own_images.push, "publish a commit and a tag for each task")
-    sub.add_argument("source", type=expand_home, help="a run folder or an adapter folder")
-    sub.add_argument("repo", help="user/repo")
-    sub.add_argument("--public", action="store_true", help="make a new repository public")
-    sub.add_argument("--license", help="for the card, such as apache-2.0; a first card takes the base model's")
-    return parser
-
-
-def _parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
-    """The command's own options, and the words that set config keys."""
-    command, rest = words[:1], words[1:]
+def _parse(words: list[str]) -> argparse.Namespace:
+    """The command's own options, and as `flags` the words that set config keys."""
+    command, rest, leading = words[:1], words[1:], []
     # argparse does not know the keys, so it would take the value of one that comes first for the data.
-    groups = (own_images.LearnKeys, *train.GROUPS)
-    leading = leading_flags(rest, groups) if command in (["learn"], ["train"]) else []
-    options, flags = _parser().parse_known_args(command + rest[len(leading) :])
+    if command in (["learn"], ["train"]) and len(rest) > 1 and rest[0].startswith("--"):
+        from nhlora_hf.cli import own_images, settings, train
+
+        leading = settings.leading_flags(rest, (own_images.LearnKeys, *train.GROUPS))
+    options, flags = make_parser().parse_known_args(command + rest[len(leading) :])
     if flags and options.command not in KEY_HELP:
         options.parser.error(f"unrecognized arguments: {shorten(' '.join(flags))}")
-    return options, leading + flags
+    options.flags = leading + flags
+    return options
 
 
 class _PlainLines(logging.Handler):
@@ -126,7 +38,9 @@ class _PlainLines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
         if record.levelno < logging.WARNING:
-            if record.name == findings.logger.name:
+            if record.name == FINDINGS.name:
+                from nhlora_hf.cli.output import say
+
                 say(message)
         elif message != self.last_warning:  # each batch of images may give the same one
             self.last_warning = message
@@ -146,17 +60,22 @@ def main(argv: list[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # redirected on Windows, it takes few of the world's names
             stream.reconfigure(errors="backslashreplace")
-    options, flags = _parse(sys.argv[1:] if argv is None else argv)
+    options = _parse(sys.argv[1:] if argv is None else argv)
+
+    import datasets
+    import torch.distributed as dist
+    import transformers
+
     # Their reports on loading would bury ours.
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     datasets.disable_progress_bars()
     logger, handler = logging.getLogger("nhlora_hf"), _PlainLines()
     logger.addHandler(handler)
-    level = findings.logger.level
-    findings.logger.setLevel(logging.INFO)
+    level = FINDINGS.level
+    FINDINGS.setLevel(logging.INFO)
     try:
-        return options.run(options, flags) if options.command in KEY_HELP else options.run(options)
+        return resolve_name(options.run)(options) or 0  # only a command that has a status of its own returns one
     except (NHLoraError, OSError) as error:
         _complain(error)
         return 1
@@ -167,6 +86,6 @@ def main(argv: list[str] | None = None) -> int:
         return 130
     finally:
         logger.removeHandler(handler)
-        findings.logger.setLevel(level)
+        FINDINGS.setLevel(level)
         if dist.is_available() and dist.is_initialized():
             dist.destroy_process_group()

@@ -12,10 +12,8 @@ from rich.table import Table
 from rich.text import Text
 
 from nhlora_hf.distributed import rank
-from nhlora_hf.evaluation.metrics import METRICS
-from nhlora_hf.evaluation.task_probes import TASK_IL
+from nhlora_hf.results import FORMULAS, SECOND_HEAD, TASK_IL
 from nhlora_hf.text import printable
-from nhlora_hf.trainer.run_folder import SECOND_HEAD
 
 
 def _print(line: str) -> None:
@@ -70,9 +68,9 @@ def show_run(results: dict[str, Any]) -> None:
         table("Accuracy by task, in percent", ["after task", *(str(task["task"]) for task in tasks)], rows)
     if any(task["slots"] for task in tasks):
         table("Planner decisions", ["task", "what was done"], [[task["task"], what_was_done(task)] for task in tasks])
-    for metric in METRICS:
-        second = f" (calibrated head: {percent(results[SECOND_HEAD][metric.key])})" if SECOND_HEAD in results else ""
-        say(f"{metric.key}: {percent(results[metric.key])}{second}")
+    for key in FORMULAS:
+        second = f" (calibrated head: {percent(results[SECOND_HEAD][key])})" if SECOND_HEAD in results else ""
+        say(f"{key}: {percent(results[key])}{second}")
     if tasks and tasks[-1]["scored_by"] == "knn":
         say("the method has no classifier, so those are the figures of a kNN probe on all images seen")
     if TASK_IL in results:

@@ -31,8 +31,8 @@ class LearnKeys(DryRun):
     hold_back: bool = True
 
 
-def learn(options: argparse.Namespace, flags: list[str]) -> int:
-    settings = Settings.read([], flags)
+def learn(options: argparse.Namespace) -> None:
+    settings = Settings.read([], options.flags)
     settings.require_only(LearnKeys, ModelKeys, ColumnKeys, ContinualArguments)
     keys, model, training = LearnKeys(**settings.given(LearnKeys)), settings.given(ModelKeys), settings.training()
     require("output_dir" in training or keys.dry_run, "pass --output_dir, the folder for the new adapter")
@@ -51,7 +51,7 @@ def learn(options: argparse.Namespace, flags: list[str]) -> int:
             output_dir = training.pop("output_dir", stand_in)
             classifier.learn(options.data, output_dir, **kind, **columns, dry_run=True, **training)
         say("dry run: nothing was trained or written")
-        return 0
+        return
 
     entry = classifier.learn(options.data, **kind, **columns, **training)
     if entry.get("held_back"):
@@ -65,7 +65,6 @@ def learn(options: argparse.Namespace, flags: list[str]) -> int:
     if "base_model" in model and Path(model["base_model"]).expanduser().is_dir():
         say("adapter_config.json names the base model by its whole path, which `nhlora push` leaves out")
     say(f"saved {training['output_dir']}: {len(classifier.classes)} classes, {entry['new_classes']} of them new")
-    return 0
 
 
 def _load(adapter: str, base_model: str | None) -> Classifier:
@@ -73,7 +72,7 @@ def _load(adapter: str, base_model: str | None) -> Classifier:
     return Classifier.load(adapter, base_model=base_model).to(device)
 
 
-def predict(options: argparse.Namespace) -> int:
+def predict(options: argparse.Namespace) -> None:
     images, places = list_images(options.paths, options.image_column), shortlist(list(map(str, options.paths)))
     require(images, f"no images in {places}")
     classifier = _load(options.adapter, options.base_model)
@@ -91,7 +90,6 @@ def predict(options: argparse.Namespace) -> int:
             else:
                 answers = ", ".join(f"{label} ({percent(score)}%)" for label, score in prediction.top)
                 say(f"{file}: {answers}" if prediction.label else f"{file}: none of these; nearest is {answers}")
-    return 0
 
 
 def evaluate(options: argparse.Namespace) -> int:
@@ -124,13 +122,12 @@ def evaluate(options: argparse.Namespace) -> int:
     return GOT_WORSE if failed else 0
 
 
-def inspect(options: argparse.Namespace) -> int:
+def inspect(options: argparse.Namespace) -> None:
     found = Classifier.load(options.adapter, base_model=options.base_model).inspect()
     (say_json if options.json else show_inspection)(found)
-    return 0
 
 
-def edit(options: argparse.Namespace) -> int:
+def edit(options: argparse.Namespace) -> None:
     require_writable(Path(options.output_dir))
     for pairs in (options.rename, options.merge):
         require(len(dict(pairs)) == len(pairs), "a class is renamed or merged twice; keep one of the two")
@@ -138,10 +135,9 @@ def edit(options: argparse.Namespace) -> int:
     classifier.edit(rename=dict(options.rename), merge=dict(options.merge), retire=options.retire)
     classifier.save(options.output_dir)
     say(f"saved {options.output_dir}: {len(classifier.classes)} classes")
-    return 0
 
 
-def export(options: argparse.Namespace) -> int:
+def export(options: argparse.Namespace) -> None:
     require_writable(Path(options.output_dir))
     classifier = Classifier.load(options.adapter, base_model=options.base_model)
     # The exporter's remarks are about torch's own code, and about operators that we do not use.
@@ -149,10 +145,8 @@ def export(options: argparse.Namespace) -> int:
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         classifier.export(options.output_dir)
     say(f"exported {len(classifier.classes)} classes to {options.output_dir}")
-    return 0
 
 
-def push(options: argparse.Namespace) -> int:
+def push(options: argparse.Namespace) -> None:
     tags = publish.push(options.source, options.repo, private=not options.public, license=options.license)
     say(f"published {', '.join(tags)} to {options.repo}" if tags else f"{options.repo} already has every task")
-    return 0

@@ -4,17 +4,15 @@ import argparse
 
 from nhlora_hf.cli.output import say, table
 from nhlora_hf.evaluation.report.grouping import group
+from nhlora_hf.evaluation.report.page import write_report
 from nhlora_hf.evaluation.report.runs import read_runs
 from nhlora_hf.evaluation.report.tables import accuracy_table
 
 
-def report(options: argparse.Namespace) -> int:
-    from nhlora_hf.evaluation.report.page import write_report  # matplotlib would slow the start of every other command
-
+def report(options: argparse.Namespace) -> None:
     protocols = group(read_runs(options.runs))
     page = write_report(protocols, options.output_dir)
     for protocol in protocols:
         header, *rows = accuracy_table(protocol.rows)
         table(protocol.name, header, rows)
     say(f"wrote {page}, with the tables beside it")
-    return 0

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self, get_type_hints
 import yaml
 from transformers.integrations import get_available_reporting_integrations
 
-from nhlora_hf.backbones.loading import DEFAULT_BASE
+from nhlora_hf.defaults import DEFAULT_BASE
 from nhlora_hf.errors import NHLoraError, require, require_known, shortlist
 from nhlora_hf.fields import check_range, check_type, matches
 from nhlora_hf.methods.registry import get_method
@@ -122,10 +122,8 @@ class Settings:
         return None if name in PRESETS else get_method(name)
 
     def require_only(self, *groups: type) -> None:
-        try:
-            require_known(self.values, [key for group in groups for key in _types(group)], "config key")
-        except NHLoraError as error:
-            raise NHLoraError(f"{error} (see the command's --help)") from error
+        known = [key for group in groups for key in _types(group)]
+        require_known(self.values, known, "config key", " (see the command's --help)")
 
     def given(self, group: type) -> dict[str, Any]:
         types = _types(group)

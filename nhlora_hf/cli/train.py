@@ -13,7 +13,6 @@ import datasets
 import numpy as np
 from peft import get_peft_model
 from PIL import Image
-from sklearn.datasets import load_digits
 
 from nhlora_hf.backbones.loading import load_backbone, whole_image_processor
 from nhlora_hf.backbones.precision import multiply_in_bfloat16
@@ -48,24 +47,22 @@ DEMO = {
 }
 
 
-def train(options: argparse.Namespace, flags: list[str]) -> int:
+def train(options: argparse.Namespace) -> None:
     name = "-".join(Path(path).stem for path in options.config)
-    _run(Settings.read(options.config, flags, {"output_dir": f"runs/{name}"}))
-    return 0
+    _run(Settings.read(options.config, options.flags, {"output_dir": f"runs/{name}"}))
 
 
-def demo(options: argparse.Namespace, flags: list[str]) -> int:
+def demo(options: argparse.Namespace) -> None:
     say("Split Digits: ten handwritten digits, learnt two at a time without keeping an image")
     with tempfile.TemporaryDirectory() as scratch:
-        settings = Settings.read([], flags, DEMO | {"output_dir": scratch})
+        settings = Settings.read([], options.flags, DEMO | {"output_dir": scratch})
         _run(settings, _digits() if settings.values["dataset"] == DEMO["dataset"] else None)
-    return 0
 
 
 def _run(settings: Settings, data: Data | None = None) -> None:
     dry_run = DryRun(**settings.given(DryRun)).dry_run
     settings = Settings({key: value for key, value in settings.values.items() if key != "dry_run"})
-    stream, trainer = _prepare(settings, data)
+    stream, trainer = prepare(settings, data)
     _announce(stream)
     if dry_run:
         say("dry run: nothing was trained or written")
@@ -87,6 +84,8 @@ def _announce(stream: list[Task]) -> None:
 
 
 def _digits() -> datasets.Dataset:
+    from sklearn.datasets import load_digits  # slow to import, and only the demo needs it
+
     digits = load_digits()
     images = [Image.fromarray((image * 255 / 16).astype(np.uint8)) for image in digits.images]
     return datasets.Dataset.from_dict({"image": images, "label": digits.target})
@@ -103,18 +102,7 @@ def check(settings: Settings) -> None:
     settings.given(ContinualArguments)
 
 
-def run_stream(settings: Settings, data: Data | None = None) -> dict[str, Any]:
-    """Train on a whole stream, and return what `results.json` holds.
-
-    Args:
-        settings: The config keys.
-        data: Stands in for the `dataset` key.
-    """
-    stream, trainer = _prepare(settings, data)
-    return trainer().train_stream(stream)
-
-
-def _prepare(settings: Settings, data: Data | None) -> tuple[list[Task], Callable[[], ContinualTrainer]]:
+def prepare(settings: Settings, data: Data | None = None) -> tuple[list[Task], Callable[[], ContinualTrainer]]:
     """The stream, and what makes its trainer. Nothing is written until that is called."""
     check(settings)
     args = ContinualArguments(**settings.training())

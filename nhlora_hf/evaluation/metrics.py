@@ -4,38 +4,15 @@ Each takes `accuracies`, the rows of the accuracy matrix (row t has the accuracy
 `test_images`, the size of each task's test set. A metric that needs a missing cell, or a second task, is None.
 """
 
-import math
 from collections.abc import Sequence
-from statistics import fmean
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import datasets
 import evaluate
 
-Matrix = Sequence[Sequence[float | None]]
-
-
-def _mean(values: Sequence[float]) -> float:
-    return fmean(values) if values else math.nan
-
-
-def _pooled(row: list[float], sizes: Sequence[int]) -> float:
-    tested = [(score, size) for score, size in zip(row, sizes, strict=False) if size]
-    return fmean(*zip(*tested, strict=True)) if tested else math.nan
-
-
-def _with_nan(accuracies: Matrix) -> list[list[float]]:
-    return [[math.nan if score is None else score for score in row] for row in accuracies]
-
-
-def pooled_accuracies(accuracies: Matrix, test_images: Sequence[int]) -> list[float]:
-    """The accuracy on all test images so far, after each task; NaN where a cell is missing.
-
-    Args:
-        accuracies: Row t has the accuracy on tasks 1 to t, after task t.
-        test_images: The size of each task's test set.
-    """
-    return [_pooled(row, test_images) for row in _with_nan(accuracies)]
+from nhlora_hf.results import FORMULAS, Matrix, figure
+from nhlora_hf.results import pooled_accuracies as pooled_accuracies
+from nhlora_hf.results import summarise as summarise
 
 
 class _MatrixMetric(evaluate.Metric):
@@ -56,13 +33,17 @@ class _MatrixMetric(evaluate.Metric):
             accuracies: Row t has the accuracy on tasks 1 to t, after task t.
             test_images: The size of each task's test set.
         """
-        rows = _with_nan(accuracies)
-        value = cls.value(rows, test_images) if rows else math.nan
-        return {cls.key: None if math.isnan(value) else value}
+        return {cls.key: figure(cls.key, accuracies, test_images)}
 
-    @staticmethod
-    def value(rows: list[list[float]], sizes: Sequence[int]) -> Any:
-        """NaN where undefined."""
+    @classmethod
+    def value(cls, rows: list[list[float]], sizes: Sequence[int]) -> float:
+        """The metric as a number, or NaN where it is undefined.
+
+        Args:
+            rows: As `accuracies`, with NaN in a missing cell.
+            sizes: The size of each task's test set.
+        """
+        return FORMULAS[cls.key](rows, sizes)
 
 
 class FinalAccuracy(_MatrixMetric):
@@ -70,19 +51,11 @@ class FinalAccuracy(_MatrixMetric):
 
     key = "final_accuracy"
 
-    @staticmethod
-    def value(rows: list[list[float]], sizes: Sequence[int]) -> float:
-        return _pooled(rows[-1], sizes)
-
 
 class AverageIncrementalAccuracy(_MatrixMetric):
     """The mean of the pooled accuracies after each task, the first included."""
 
     key = "average_incremental_accuracy"
-
-    @staticmethod
-    def value(rows: list[list[float]], sizes: Sequence[int]) -> float:
-        return _mean([_pooled(row, sizes) for row in rows])
 
 
 class Forgetting(_MatrixMetric):
@@ -90,20 +63,11 @@ class Forgetting(_MatrixMetric):
 
     key = "forgetting"
 
-    @staticmethod
-    def value(rows: list[list[float]], sizes: Sequence[int]) -> float:
-        columns = [[row[task] for row in rows[task:]] for task in range(len(rows) - 1) if sizes[task]]
-        return _mean([math.nan if any(map(math.isnan, column)) else max(column) - column[-1] for column in columns])
-
 
 class BackwardTransfer(_MatrixMetric):
     """A task's final accuracy minus the one just after learning it, averaged over all tasks but the last."""
 
     key = "backward_transfer"
-
-    @staticmethod
-    def value(rows: list[list[float]], sizes: Sequence[int]) -> float:
-        return _mean([rows[-1][task] - rows[task][task] for task in range(len(rows) - 1) if sizes[task]])
 
 
 class LastTaskAccuracy(_MatrixMetric):
@@ -111,29 +75,11 @@ class LastTaskAccuracy(_MatrixMetric):
 
     key = "last_task_accuracy"
 
-    @staticmethod
-    def value(rows: list[list[float]], sizes: Sequence[int]) -> float:
-        return rows[-1][-1]
-
 
 class MeanTaskAccuracy(_MatrixMetric):
     """The final accuracy with every task counting alike, whatever its size."""
 
     key = "mean_task_accuracy"
 
-    @staticmethod
-    def value(rows: list[list[float]], sizes: Sequence[int]) -> float:
-        return _pooled(rows[-1], [min(size, 1) for size in sizes])
-
 
 METRICS = FinalAccuracy, AverageIncrementalAccuracy, Forgetting, BackwardTransfer, LastTaskAccuracy, MeanTaskAccuracy
-
-
-def summarise(accuracies: Matrix, test_images: Sequence[int]) -> dict[str, float | None]:
-    """Every metric, by its key in `results.json`.
-
-    Args:
-        accuracies: Row t has the accuracy on tasks 1 to t, after task t.
-        test_images: The size of each task's test set.
-    """
-    return {key: value for metric in METRICS for key, value in metric.of(accuracies, test_images).items()}

@@ -6,12 +6,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from sklearn.linear_model import LogisticRegression
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
-from nhlora_hf.evaluation.metrics import FinalAccuracy, Forgetting, Matrix
+from nhlora_hf.results import Matrix, figure
 
 NEIGHBOURS, TEMPERATURE = 200, 0.1
 QUERIES_AT_ONCE = 512
@@ -31,6 +28,11 @@ def knn(bank: Tensor, labels: Tensor, queries: Tensor) -> Tensor:
 
 def linear(bank: Tensor, labels: Tensor, queries: Tensor) -> Tensor:
     """Logistic regression on standardised features."""
+    # Slow to import, and only this needs them.
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
     scores, present = queries.new_zeros(len(queries), int(labels.max()) + 1), labels.unique()
     if len(present) == 1:
         return scores.index_fill(1, present, 1.0)
@@ -60,10 +62,9 @@ def summarise_probe(matrix: Matrix, backbone: list[float | None], test_images: l
     ]
     measured = ahead and all(None not in pair for pair in ahead)
     return {
-        **FinalAccuracy.of(seen, test_images),
-        **Forgetting.of(seen, test_images),
+        **{key: figure(key, seen, test_images) for key in ("final_accuracy", "forgetting")},
         "forward_transfer": fmean(ours - bare for ours, bare in ahead) if measured else None,
-        "backbone_accuracy": FinalAccuracy.of([backbone], test_images)[FinalAccuracy.key],
+        "backbone_accuracy": figure("final_accuracy", [backbone], test_images),
         "accuracy_matrix": matrix,
         "backbone_accuracies": backbone,
     }

@@ -25,3 +25,7 @@ def get_method(name: str) -> type[Method]:
     require(name not in PRESETS, f"{name} is a PEFT adapter: use get_peft_model(model, NHLoraConfig.preset({name!r}))")
     require_known([name], [*PRESETS, *METHODS], "method")
     return METHODS[name]
+
+
+# The shipped methods register themselves, with the function above.
+from nhlora_hf.methods import baselines, representation  # noqa: E402, F401

@@ -7,11 +7,11 @@ from typing import Any
 import yaml
 
 from nhlora_hf.errors import NHLoraError, first_line, require
-from nhlora_hf.evaluation.metrics import METRICS
+from nhlora_hf.results import FORMULAS
 from nhlora_hf.storage.card import TASK_NAME, TEMPLATE_NAME, class_list, front_matter
 from nhlora_hf.text import as_text
 
-_METRIC_NAMES = "|".join(metric.key.replace("_", " ") for metric in METRICS)
+_METRIC_NAMES = "|".join(key.replace("_", " ") for key in FORMULAS)
 # The passages of card.md.jinja that change from task to task.
 PASSAGES = [
     re.compile(pattern, re.MULTILINE)

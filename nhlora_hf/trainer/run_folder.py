@@ -15,15 +15,11 @@ from torch import Tensor
 
 from nhlora_hf.distributed import on_main_process
 from nhlora_hf.errors import NHLoraError, require
-from nhlora_hf.evaluation.metrics import summarise
 from nhlora_hf.evaluation.probes import probe_results
-from nhlora_hf.evaluation.task_probes import TASK_IL
+from nhlora_hf.results import RESULTS_NAME, RESULTS_VERSION, SECOND_HEAD, TASK_IL, summarise
 from nhlora_hf.storage.delivery import SYSTEM_FILES, write_whole
 from nhlora_hf.storage.folder import read_tensors, task_name
 
-RESULTS_NAME = "results.json"
-RESULTS_VERSION = 1
-SECOND_HEAD = "calibrated_head"  # the scores of a method that ran with both heads
 LOCK_NAME = ".lock"
 LIBRARIES = ("nhlora-hf", "torch", "transformers", "peft", "accelerate", "datasets")
 

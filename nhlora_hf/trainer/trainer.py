@@ -15,11 +15,12 @@ from nhlora_hf.data.training_items import Transform
 from nhlora_hf.distributed import on_main_process
 from nhlora_hf.errors import NHLoraError, TrainingInterruptedError, require, shortlist
 from nhlora_hf.evaluation.efficiency import slot_changes
-from nhlora_hf.evaluation.task_probes import TASK_IL, TaskProbes
-from nhlora_hf.evaluation.task_tests import TaskTests
+from nhlora_hf.evaluation.evaluator import HeadEvaluator
+from nhlora_hf.evaluation.probe_evaluator import ProbeEvaluator
 from nhlora_hf.methods.base import Method
 from nhlora_hf.methods.interface import PROBE, last_task
 from nhlora_hf.methods.open_task import method_of, task_seed
+from nhlora_hf.results import SECOND_HEAD, TASK_IL
 from nhlora_hf.storage.folder import require_storable, save_model
 from nhlora_hf.storage.publish import push
 from nhlora_hf.trainer.arguments import ContinualArguments
@@ -27,7 +28,7 @@ from nhlora_hf.trainer.callback import ContinualCallback, NHLoraCallback
 from nhlora_hf.trainer.checkpoints import CheckpointingTrainer
 from nhlora_hf.trainer.interruption import Interruption
 from nhlora_hf.trainer.progress import TaskProgress
-from nhlora_hf.trainer.run_folder import SECOND_HEAD, RunFolder
+from nhlora_hf.trainer.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -77,8 +78,8 @@ class ContinualTrainer(CheckpointingTrainer):
         self.train_transform, self._run_config = train_transform, run_config or {}
         self._run = RunFolder(self.args.output_dir)
         tested = model, method, processing_class, self.args.per_device_eval_batch_size, self.args.prefix_cache_gb
-        self._tests = TaskTests(*tested)
-        self._probes = TaskProbes(*tested, self.args.probes or [], self.args.task_il)
+        self._tests = HeadEvaluator(*tested)
+        self._probes = ProbeEvaluator(*tested, self.args.probes or [], self.args.task_il)
         self._given_eval_dataset = self.eval_dataset
         self._position = 0  # in the run's tasks; below their number while a resumed run passes over them
 

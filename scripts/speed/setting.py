@@ -12,7 +12,7 @@ from nhlora_hf.backbones.loading import load_backbone
 from nhlora_hf.backbones.registry import backbone_of
 from nhlora_hf.data.sources import load_splits
 from nhlora_hf.data.training_items import Transform
-from nhlora_hf.evaluation.task_tests import LabelledPixels
+from nhlora_hf.evaluation.evaluator import LabelledPixels
 from nhlora_hf.tuner.model import DEFAULT_BLOCKS
 
 

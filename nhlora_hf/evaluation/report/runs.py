@@ -9,11 +9,9 @@ from statistics import fmean
 from typing import Any, NotRequired, TypedDict
 
 from nhlora_hf.errors import require
-from nhlora_hf.evaluation.metrics import pooled_accuracies, summarise
-from nhlora_hf.evaluation.task_probes import TASK_IL
 from nhlora_hf.fields import matches
+from nhlora_hf.results import RESULTS_NAME, RESULTS_VERSION, SECOND_HEAD, TASK_IL, pooled_accuracies, summarise
 from nhlora_hf.storage.folder import read_json
-from nhlora_hf.trainer.run_folder import RESULTS_NAME, RESULTS_VERSION, SECOND_HEAD
 
 logger = logging.getLogger(__name__)
 

@@ -2,7 +2,6 @@
 
 import torch
 import torch.nn.functional as F
-from sklearn.cluster import KMeans
 from torch import Tensor
 
 from nhlora_hf.data.feature_cache import FeatureCache
@@ -23,6 +22,8 @@ def guess_rows(adapter: Adapter, cache: FeatureCache) -> Tensor:
     if adapter.config.classes:
         guesses = _correct_guesses(adapter.head.cosines(features).argmax(dim=1), tokens)
     else:
+        from sklearn.cluster import KMeans  # slow to import, and only this needs it
+
         clusters = KMeans(min(CLUSTERS, len(tokens)), random_state=0).fit_predict(tokens.cpu().numpy())
         guesses = torch.from_numpy(clusters).long().to(tokens.device)
     rows, labels = guesses.unique(return_inverse=True)

@@ -1,5 +1,7 @@
-"""The test sets of a run's tasks. The frozen blocks' output never changes, so it is kept while the budget lasts."""
+"""The accuracy of a method's heads on the test sets of a run's tasks."""
 
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,9 +19,11 @@ from nhlora_hf.tuner.adapter import measuring
 TIMED_IMAGES = 4
 
 
+@dataclass(eq=False)
 class LabelledPixels(Dataset[dict[str, Any]]):
-    def __init__(self, examples: Examples, processor: Any, rows: dict[str, int]) -> None:
-        self.examples, self.processor, self.rows = examples, processor, rows
+    examples: Examples
+    processor: Any
+    rows: dict[str, int]
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -29,18 +33,29 @@ class LabelledPixels(Dataset[dict[str, Any]]):
         return {"pixel_values": pixels, "labels": self.rows[self.examples.labels[index]]}
 
 
-class TaskTests:
-    def __init__(self, model: Any, method: ContinualMethod, processor: Any, batch_size: int, budget: float) -> None:
-        self.model, self.method, self.processor, self.batch_size, self.budget = (
-            model,
-            method,
-            processor,
-            batch_size,
-            budget,
-        )
-        self.heads = sum(name != PROBE for name in method.scorers())
+@dataclass
+class Evaluator:
+    """Reads sets of images through a model, and keeps the frozen blocks' output for as many as fit in the budget."""
+
+    model: Any
+    method: ContinualMethod
+    processor: Any
+    batch_size: int
+    budget: float  # in gigabytes
+    _caches: dict[Hashable, FeatureCache] = field(default_factory=dict, init=False)
+
+    def _cache(self, key: Hashable, examples: Examples) -> FeatureCache:
+        if key not in self._caches:
+            left = self.budget - sum(cache.gigabytes for cache in self._caches.values())
+            self._caches[key] = FeatureCache(self.method, examples, self.processor, self.batch_size, left)
+        return self._caches[key]
+
+
+@dataclass
+class HeadEvaluator(Evaluator):
+    def __post_init__(self) -> None:
+        self.heads = sum(name != PROBE for name in self.method.scorers())
         self._examples: dict[int, Examples] = {}
-        self._caches: dict[int, FeatureCache] = {}
 
     def put(self, position: int, examples: Examples | None) -> None:
         self._examples.pop(position, None)
@@ -64,12 +79,7 @@ class TaskTests:
         return [list(head) for head in zip(*scores, strict=True)]
 
     def _accuracy(self, position: int, classes: list[str]) -> list[float]:
-        if position not in self._caches:
-            left = self.budget - sum(cache.gigabytes for cache in self._caches.values())
-            self._caches[position] = FeatureCache(
-                self.method, self._examples[position], self.processor, self.batch_size, left
-            )
-        cache, row, device = self._caches[position], self._rows(), self.method.device
+        cache, row, device = self._cache(position, self._examples[position]), self._rows(), self.method.device
         rows = torch.tensor([row[name] for name in cache.classes], device=device)
         given = {*classes, *cache.classes}
         foreign = torch.tensor([name not in given for name in row], device=device)

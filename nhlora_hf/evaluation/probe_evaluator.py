@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from nhlora_hf.data.examples import Examples
-from nhlora_hf.data.feature_cache import FeatureCache
 from nhlora_hf.data.streams import Task
 from nhlora_hf.distributed import rank, sum_over_processes, world_size
+from nhlora_hf.evaluation.evaluator import Evaluator
 from nhlora_hf.evaluation.probes import PROBES, Probe, knn
-from nhlora_hf.methods.interface import PROBE, ContinualMethod
+from nhlora_hf.methods.interface import PROBE
+from nhlora_hf.results import TASK_IL
 from nhlora_hf.tuner.adapter import measuring
 
-TASK_IL = "task_il"
 Scores = list[float | None]
 logger = logging.getLogger(__name__)
 
@@ -31,30 +31,18 @@ class Points:
 Encoded = tuple[Points | None, Points | None]
 
 
-class TaskProbes:
-    def __init__(
-        self,
-        model: Any,
-        method: ContinualMethod,
-        processor: Any,
-        batch_size: int,
-        budget: float,
-        names: list[str],
-        task_il: bool,
-    ) -> None:
-        self.model, self.method, self.processor, self.batch_size, self.budget = (
-            model,
-            method,
-            processor,
-            batch_size,
-            budget,
-        )
-        self.names, self.task_il, self.wanted = names, task_il, bool(names) or PROBE in self.method.scorers()
+@dataclass
+class ProbeEvaluator(Evaluator):
+    names: list[str]  # of the probes
+    task_il: bool
+
+    def __post_init__(self) -> None:
+        self.wanted = bool(self.names) or PROBE in self.method.scorers()
         self.release()
 
     def release(self) -> None:
         self._tasks: dict[int, Task] = {}
-        self._caches: dict[tuple[int, bool], FeatureCache] = {}
+        self._caches.clear()
         self._bare: dict[tuple[int, bool], Points] = {}
         self._labels: dict[str, int] = {}
 
@@ -64,9 +52,9 @@ class TaskProbes:
         if not self._tasks:
             logger.warning("the probes keep every task's labelled images for evaluation; no training reads them")
         self._tasks[position] = task
-        for kept in (self._caches, self._bare):
-            for tested in (False, True):
-                kept.pop((position, tested), None)
+        for key in [(position, False), (position, True)]:
+            self._caches.pop(key, None)
+            self._bare.pop(key, None)
 
     def measure(self, seen: int) -> dict[str, Any]:
         """After `seen` tasks: what a task's record holds. Empty if the images of a task are gone."""
@@ -95,12 +83,6 @@ class TaskProbes:
             )
             for at, task in sorted(self._tasks.items())[:count]
         ]
-
-    def _cache(self, key: tuple[int, bool], examples: Examples) -> FeatureCache:
-        if key not in self._caches:
-            left = self.budget - sum(cache.gigabytes for cache in self._caches.values())
-            self._caches[key] = FeatureCache(self.method, examples, self.processor, self.batch_size, left)
-        return self._caches[key]
 
     def _adapted(self, key: tuple[int, bool], examples: Examples) -> Points:
         cache = self._cache(key, examples)

@@ -1,0 +1,89 @@
+"""The commands and their options. Nothing heavy is imported here, so that `--help` answers at once."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from nhlora_hf.cli.key_help import KEY_HELP
+from nhlora_hf.text import expand_home
+
+ADAPTER = "a folder, user/repo or user/repo@task-003"
+DATA = "a folder or zip with one subfolder a class, a label sheet, Parquet files, or a Hub id"
+STYLE: dict[str, Any] = {"formatter_class": argparse.RawDescriptionHelpFormatter, "allow_abbrev": False}
+
+
+def _path(text: str) -> Path:
+    """A shell leaves `~` alone in quotes and after `=`, and on Windows always."""
+    return Path(expand_home(text))
+
+
+def make_parser() -> argparse.ArgumentParser:
+    """Each command's options carry `run`, which names its function as `module:function`."""
+    parser = argparse.ArgumentParser(prog="nhlora", description="Teach a frozen ViT new classes, keeping no old image.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(run: str, summary: str, adapter: bool = False, reports: bool = False) -> argparse.ArgumentParser:
+        name = run.partition(":")[2]
+        sub = commands.add_parser(name, help=summary, description=summary, epilog=KEY_HELP.get(name), **STYLE)
+        sub.set_defaults(run=f"nhlora_hf.cli.{run}", parser=sub)
+        if adapter:
+            sub.add_argument("adapter", help=ADAPTER)
+            sub.add_argument("--base_model", help="where the adapter's backbone is, if it has moved")
+        if reports:
+            sub.add_argument("--json", action="store_true", help="print JSON")
+        return sub
+
+    def skipping(sub: argparse.ArgumentParser) -> None:
+        sub.add_argument("--skip_unreadable", action="store_true", help="name unreadable files and go on")
+
+    command("train:demo", "learn Split Digits on a pretrained ViT")
+    sub = command("train:train", "run a stream of tasks")
+    sub.add_argument("config", nargs="+", type=_path, help="YAML files; later ones win")
+    sub = command("grid:grid", "run the cells of a grid that have not finished")
+    sub.add_argument("grid", type=_path, help="a YAML file")
+    sub.add_argument("--output_dir", type=expand_home, help="each cell gets a folder in it (runs/GRID)")
+    sub.add_argument("--data", nargs=2, action="append", default=[], metavar=("ID", "FOLDER"), help="a local copy")
+    sub.add_argument("--index", type=int, help="run this cell alone, counting from 0")
+    sub.add_argument("--list", action="store_true", help="show the cells and their status, and run nothing")
+    sub = command("report:report", "compare runs, in tables and plots")
+    sub.add_argument("runs", nargs="+", type=_path, help="run folders, folders of runs, or results files")
+    sub.add_argument("--output_dir", type=_path, default=Path("report"), help="for the page and tables (report)")
+
+    sub = command("own_images:learn", "learn one task from your images")
+    sub.add_argument("data", help=DATA)
+    sub.usage = (
+        "nhlora learn data --output_dir DIR [--adapter A | --base_model M] [--replace | --unlabeled] [--key value]"
+    )
+
+    sub = command("own_images:predict", "label files or folders", adapter=True, reports=True)
+    sub.add_argument("paths", nargs="+", type=_path, help="images, or folders, zips, sheets or tables of them")
+    sub.add_argument("--top_k", type=int, default=1, help="how many classes to give for each image")
+    sub.add_argument("--reject", action="store_true", help="give no label to an image unlike every class")
+    sub.add_argument("--image_column", help="needed when more than one column of a sheet or table fits")
+    skipping(sub)
+
+    sub = command("own_images:evaluate", "accuracy, and figures by class", adapter=True, reports=True)
+    sub.add_argument("data", help=DATA)
+    sub.add_argument("--against", metavar="OLD", help="list the classes that got worse since this adapter")
+    sub.add_argument("--tolerance", type=float, default=0.05, help="exit with 3 if a recall fell by more (0.05)")
+    sub.add_argument("--split", help="by default test, else validation, else train")
+    sub.add_argument("--image_column", help="needed when more than one column fits")
+    sub.add_argument("--label_column", help="needed when more than one column fits")
+    skipping(sub)
+
+    command("own_images:inspect", "classes, tasks, slots and planner decisions", adapter=True, reports=True)
+    sub = command("own_images:edit", "rename, merge or retire classes", adapter=True)
+    sub.add_argument("--output_dir", type=_path, required=True, help="a new or empty folder")
+    sub.add_argument("--rename", nargs=2, action="append", default=[], metavar=("OLD", "NEW"))
+    sub.add_argument("--merge", nargs=2, action="append", default=[], metavar=("CLASS", "INTO"))
+    sub.add_argument("--retire", nargs="+", action="extend", default=[], metavar="CLASS")
+
+    sub = command("own_images:export", "write one ONNX model, with its class names and preprocessing", adapter=True)
+    sub.add_argument("--output_dir", type=_path, required=True, help="a new or empty folder")
+
+    sub = command("own_images:push", "publish a commit and a tag for each task")
+    sub.add_argument("source", type=expand_home, help="a run folder or an adapter folder")
+    sub.add_argument("repo", help="user/repo")
+    sub.add_argument("--public", action="store_true", help="make a new repository public")
+    sub.add_argument("--license", help="for the card, such as apache-2.0; a first card takes the base model's")
+    return parser

@@ -1,0 +1,56 @@
+"""What importing the package loads, and what it promises all the same."""
+
+import sys
+
+import pytest
+
+import nhlora_hf
+from tests.support.processes import succeed
+
+LAZY_START = """
+import contextlib, sys
+import nhlora_hf
+from nhlora_hf.cli.main import main
+
+def loaded(names):
+    return sorted(set(names.split()) & set(sys.modules))
+
+for words in (["--help"], ["learn", "--help"], ["predict", "--no_such_flag"]):
+    with contextlib.suppress(SystemExit):
+        main(words)
+assert not (heavy := loaded("torch peft transformers datasets numpy")), heavy
+
+from peft import PeftConfig
+
+assert type(PeftConfig.from_pretrained(sys.argv[1])).__name__ == "NHLoraConfig"
+assert nhlora_hf.get_method("l2p").__name__ == "L2P" and nhlora_hf.get_method("lump")
+
+from PIL import Image
+
+assert nhlora_hf.Classifier.load(sys.argv[1]).predict([Image.new("RGB", (16, 16))])
+assert not (unused := loaded("sklearn matplotlib evaluate")), unused
+assert nhlora_hf.evaluation.metrics.Forgetting.key == "forgetting"
+"""
+# PEFT is first imported by a module that the tuner itself needs.
+THROUGH_OUR_MODULE = """
+from nhlora_hf import NHLoraConfig
+from peft import PEFT_TYPE_TO_CONFIG_MAPPING
+
+assert PEFT_TYPE_TO_CONFIG_MAPPING["NHLORA"] is NHLoraConfig
+"""
+
+
+def test_help_loads_nothing_heavy_and_a_later_peft_knows_the_tuner(run):
+    assert "usage: nhlora learn" in succeed(sys.executable, "-c", LAZY_START, run / "task-003")
+
+
+def test_the_tuner_is_registered_when_our_own_module_imports_peft():
+    succeed(sys.executable, "-c", THROUGH_OUR_MODULE)
+
+
+def test_every_exported_name_resolves_and_no_other():
+    names = {}
+    exec("from nhlora_hf import *", names)
+    assert all(names[name].__name__ == name and name in dir(nhlora_hf) for name in nhlora_hf.__all__)
+    with pytest.raises(ImportError):
+        exec("from nhlora_hf import Clasifier")
