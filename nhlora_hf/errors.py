@@ -1,6 +1,7 @@
 """Errors that the command line prints as one line."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 MAX_QUOTED = 400  # characters of one name, path or borrowed message
@@ -27,6 +28,15 @@ def require_known(names: Iterable[str], known: Collection[str], kind: str, endin
             raise NHLoraError(f"unknown {kind} {shorten(repr(name))}; {hint}{ending}")
 
 
+@contextmanager
+def refusing(problem: str, *kinds: type[Exception], advice: str = "") -> Iterator[None]:
+    """Turn an error of one of these kinds into ours, which reads `problem (cause); advice`."""
+    try:
+        yield
+    except kinds as error:
+        raise NHLoraError(f"{problem} ({first_line(error)}){advice and '; '}{advice}") from error
+
+
 def shortlist(items: Collection[str], limit: int = 12) -> str:
     listed = ", ".join(map(shorten, list(items)[:limit]))
     return listed if len(items) <= limit else f"{listed} and {len(items) - limit} more"
@@ -37,10 +47,5 @@ def first_line(error: BaseException) -> str:
 
 
 def shorten(text: str, limit: int = MAX_QUOTED) -> str:
-    """Leave out the middle of a long text, since a path ends in its name and a message in its advice.
-
-    Args:
-        text: Of any length.
-        limit: How many of its characters to keep.
-    """
+    """Leave out the middle of a long text, since a path ends in its name and a message in its advice."""
     return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-(limit // 2) :]}"

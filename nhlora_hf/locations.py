@@ -24,11 +24,7 @@ REFUSALS = {
 
 
 def is_hub_id(source: str) -> bool:
-    """Whether a name has the form `user/name`.
-
-    Args:
-        source: A name or a path.
-    """
+    """Whether a name has the form `user/name`."""
     return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", source, re.ASCII))
 
 
@@ -45,11 +41,7 @@ def require_hub_id(source: str, kind: str, advice: str = "give an existing folde
 
 
 def public_name(source: str) -> str:
-    """A Hub id as it is; of a path, even one from another machine, only the last part.
-
-    Args:
-        source: A name or a path.
-    """
+    """A Hub id as it is; of a path, even one from another machine, only the last part."""
     path = Path(source).expanduser()
     if source and (path.is_absolute() or path.exists()):
         return path.resolve().name
@@ -75,12 +67,7 @@ def hub_failure(error: BaseException, advice: str) -> str:
 
 
 def remember_base(source: str, fingerprint: str | None) -> str:
-    """The `public_name` to store for a base model. Where a local one is, is noted on this machine alone.
-
-    Args:
-        source: The base model's folder or Hub id.
-        fingerprint: Its fingerprint.
-    """
+    """The `public_name` to store for a base model. Where a local one is, is noted on this machine alone."""
     name, folder = public_name(source), Path(source).expanduser()
     if source and folder.is_dir():
         path = os.fsencode(folder.resolve())

@@ -15,9 +15,5 @@ def as_text(value: object) -> str:
 
 
 def expand_home(path: str | os.PathLike[str]) -> str:
-    """Replace a leading `~`. `Path` would drop the `./` that marks no Hub id, and fail on a name like `~draft.png`.
-
-    Args:
-        path: A path or a Hub id, as the user wrote it.
-    """
+    """Replace a leading `~`. `Path` would drop the `./` that marks no Hub id, and fail on a name like `~draft.png`."""
     return os.path.expanduser(path)  # noqa: PTH111

@@ -76,12 +76,9 @@ def main(argv: list[str] | None = None) -> int:
     FINDINGS.setLevel(logging.INFO)
     try:
         return resolve_name(options.run)(options) or 0  # only a command that has a status of its own returns one
-    except (NHLoraError, OSError) as error:
+    except (NHLoraError, OSError, TrainingInterruptedError) as error:
         _complain(error)
-        return 1
-    except TrainingInterruptedError as error:
-        _complain(error)
-        return 143
+        return 143 if isinstance(error, TrainingInterruptedError) else 1
     except KeyboardInterrupt:
         return 130
     finally:

@@ -81,22 +81,11 @@ def show_run(results: dict[str, Any]) -> None:
 
 
 def show_classes(title: str, report: dict[str, Any]) -> None:
-    """Print recall, precision and confusions by class, then the accuracy.
-
-    Args:
-        title: Of the table.
-        report: From `class_report`.
-    """
-    rows = [
-        [
-            name,
-            entry["images"],
-            percent(entry["recall"]),
-            percent(entry["precision"]),
-            ", ".join(f"{other} ({count})" for other, count in entry["confused_with"].items()),
-        ]
-        for name, entry in report["classes"].items()
-    ]
+    """Print recall, precision and confusions by class, then the accuracy."""
+    rows = []
+    for name, entry in report["classes"].items():
+        confusions = ", ".join(f"{other} ({count})" for other, count in entry["confused_with"].items())
+        rows.append([name, entry["images"], percent(entry["recall"]), percent(entry["precision"]), confusions])
     table(title, ["class", "images", "recall %", "precision %", "confused with"], rows)
     say(f"accuracy: {percent(report['accuracy'])}% of {report['images']} images")
 

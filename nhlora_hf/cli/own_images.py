@@ -95,14 +95,9 @@ def predict(options: argparse.Namespace) -> None:
 def evaluate(options: argparse.Namespace) -> int:
     require(0 <= options.tolerance <= 1, "tolerance is a fraction between 0 and 1: 0.05 allows a drop of 5 points")
     classifier = _load(options.adapter, options.base_model)
-    report = classifier.evaluate(
-        options.data,
-        against=options.against and _load(options.against, options.base_model),
-        split=options.split,
-        skip_unreadable=options.skip_unreadable,
-        image_column=options.image_column,
-        label_column=options.label_column,
-    )
+    reading = {key: getattr(options, key) for key in ("split", "skip_unreadable", "image_column", "label_column")}
+    old = options.against and _load(options.against, options.base_model)
+    report = classifier.evaluate(options.data, against=old, **reading)
     failed = [entry["class"] for entry in report.get("worse", []) if entry["drop"] > options.tolerance + 1e-9]
     if options.json:
         say_json(report)

@@ -33,12 +33,7 @@ def _check(depth: object) -> None:
 
 
 def bits_used(processor: Any, image: Image.Image) -> int:
-    """The least common depth that holds an image's brightest level, or 0 if no bit depth would apply to it.
-
-    Args:
-        processor: The preprocessing that will read it.
-        image: From `open_image`.
-    """
+    """The least common depth that holds an image's brightest level, or 0 if no bit depth would apply to it."""
     if not is_deep(image) or (is_plain(image) and stored_bit_depth(processor) is None):
         return 0
     return _common(int(np.asarray(image).max()).bit_length())

@@ -53,20 +53,12 @@ def only_column(candidates: list[str], columns: Collection[str], option: str) ->
 
 
 def names_an_image(value: object) -> bool:
-    """Whether a value is a path or an address with an image's extension.
-
-    Args:
-        value: A cell of any type.
-    """
+    """Whether a value is a path or an address with an image's extension."""
     return isinstance(value, str) and any(part.endswith(IMAGE_SUFFIXES) for part in value.lower().split("?"))
 
 
 def class_name(value: object) -> str:
-    """A label as text in NFC. The bytes of a folder's name that are not UTF-8 become escapes, as in `caf\\xe9`.
-
-    Args:
-        value: A name, a number or a truth value.
-    """
+    """A label as text in NFC. The bytes of a folder's name that are not UTF-8 become escapes, as in `caf\\xe9`."""
     text = str(value)
     try:
         encoded = text.encode(errors="surrogateescape")
@@ -93,12 +85,7 @@ def value_names(values: Sequence[Any], what: str) -> tuple[list[str], list[str]]
 
 
 def column_values(dataset: datasets.Dataset, column: str) -> tuple[list[str], list[str]]:
-    """Each row's value as a name, and the distinct names in the column's own order.
-
-    Args:
-        dataset: Any data set.
-        column: One of class labels, integers or text.
-    """
+    """Each row's value as a name, and the distinct names in the column's own order."""
     require_known([column], dataset.column_names, "column")
     feature = dataset.features[column]
     require(_holds_names(feature), f"column {column!r} holds {feature}; choose one of class labels, integers or text")

@@ -11,6 +11,7 @@ from typing import Any, Self
 import datasets
 import numpy as np
 from PIL import Image
+from torch.utils.data import ConcatDataset, Subset
 
 from nhlora_hf.data.columns import ImageColumn, class_name, column_values, label_column_of, value_names
 from nhlora_hf.data.images import open_image, pixel_digests
@@ -32,18 +33,6 @@ class Listed(Sequence[Any]):
     def __getitem__(self, row: Any) -> Any:
         image = self.images[row]
         return image.source() if isinstance(image, File) else image
-
-
-class _Joined(Sequence[Any]):
-    def __init__(self, parts: Sequence["Examples"]) -> None:
-        self.places = [(part.sources, row) for part in parts for row in part.rows]
-
-    def __len__(self) -> int:
-        return len(self.places)
-
-    def __getitem__(self, position: Any) -> Any:
-        sources, row = self.places[position]
-        return sources[row]
 
 
 @dataclass(frozen=True)
@@ -77,12 +66,7 @@ class Examples:
 
     @classmethod
     def unlabeled(cls, dataset: datasets.Dataset, image_column: str | None = None) -> Self:
-        """The rows of a data set, without reading any label.
-
-        Args:
-            dataset: Its images may be files' bytes, paths or arrays.
-            image_column: Inferred when only one column fits.
-        """
+        """The rows of a data set, without reading any label."""
         sources = ImageColumn(dataset, image_column)
         return cls(sources, list(range(len(sources))), [UNLABELED] * len(sources), [UNLABELED])
 
@@ -111,7 +95,8 @@ class Examples:
     def joined(cls, parts: Sequence[Self]) -> Self:
         labels = [label for part in parts for label in part.labels]
         order = list(dict.fromkeys(name for part in parts for name in part.classes))
-        return cls(_Joined(parts), list(range(len(labels))), labels, order)
+        sources: Any = ConcatDataset(Subset(part.sources, part.rows) for part in parts)
+        return cls(sources, list(range(len(labels))), labels, order)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -126,19 +111,11 @@ class Examples:
         return open_image(image.source() if isinstance(image, File) else image, self._name(image, index))
 
     def source(self, index: int) -> Any:
-        """An image as `open_image` takes it: a path, a file's bytes, a PIL image or an array.
-
-        Args:
-            index: Its position among these examples.
-        """
+        """An image as `open_image` takes it: a path, a file's bytes, a PIL image or an array."""
         return self.sources[self.rows[index]]
 
     def name(self, index: int) -> str:
-        """What messages call an image: its path, which may run through a zip, or else its row.
-
-        Args:
-            index: Its position among these examples.
-        """
+        """What messages call an image: its path, which may run through a zip, or else its row."""
         return self._name(self._unread(self.rows[index]), index)
 
     def _name(self, image: Any, index: int) -> str:
@@ -155,11 +132,7 @@ class Examples:
         return [known[row] for row in self.rows]
 
     def column(self, name: str) -> tuple[list[str], list[str]]:
-        """Each example's value in another column of its data, and the distinct values in the column's own order.
-
-        Args:
-            name: The column, of a data set, a sheet or a dict.
-        """
+        """Each example's value in another column of its data, and the distinct values in the column's own order."""
         if isinstance(self.sources, ImageColumn):
             values, order = column_values(self.sources.dataset, name)
         else:
@@ -204,22 +177,14 @@ class Examples:
         return {place for place in places if isinstance(place, str | Path)}
 
     def readable(self, skip_unreadable: bool) -> Self:
-        """These examples, each decoded once to be sure that it can be.
-
-        Args:
-            skip_unreadable: Leave out the others, instead of refusing them.
-        """
+        """These examples, each decoded once to be sure that it can be."""
         if all(row in self.known_digests for row in self.rows):
             return self
         digests = pixel_digests(self.image, len(self), skip_unreadable)
         return replace(self.select(digests), known_digests={self.rows[i]: digest for i, digest in digests.items()})
 
     def canonical(self, skip_unreadable: bool) -> Self:
-        """The readable examples by class name and pixels, so that no file name, row order or format changes a result.
-
-        Args:
-            skip_unreadable: Leave out the others, instead of refusing them.
-        """
+        """The readable examples by class and pixels, so that no file name, row order or format changes a result."""
         readable = self.readable(skip_unreadable)
         keys = list(zip(readable.labels, readable.digests(), strict=True))
         return readable.select(sorted(range(len(keys)), key=keys.__getitem__))

@@ -49,11 +49,7 @@ class Finder:
         return found or self._at(path, list(self.elsewhere) if "/" in path else [])
 
     def split_of(self, file: File) -> str | None:
-        """The split of the folder that a file lies in.
-
-        Args:
-            file: One that `find` gave.
-        """
+        """The split of the folder that a file lies in."""
         inside = Path(file.key).is_relative_to(self._root_key)
         folders = Path(file.key).relative_to(self._root_key).parts[:-1] if inside else ()
         return next(filter(None, map(container_split, folders)), None)

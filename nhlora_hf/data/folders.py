@@ -1,8 +1,6 @@
 """Folders of images as people keep them: one subfolder a class, with or without split folders or a wrapper above."""
 
 import logging
-from collections.abc import Iterator
-from pathlib import Path
 
 from nhlora_hf.data.columns import class_name
 from nhlora_hf.data.examples import UNLABELED, Examples
@@ -15,34 +13,18 @@ STRAY_SHARE = 0.1  # of a wrapper's images may lie outside its classes
 logger = logging.getLogger(__name__)
 
 
-def files_under(path: Path) -> Iterator[Path]:
-    yield from (file.path for file in Folder(path).all_files) if path.is_dir() else [path]
-
-
 def is_container(name: str) -> bool:
-    """Whether a name says only that images are kept there, as `images` and `train_images` do and `test_tube` does not.
-
-    Args:
-        name: A folder's name.
-    """
+    """Whether a name says only that images are kept there, as `train_images` does and `test_tube` does not."""
     return bool(words(name)) and all(word in SPLITS or word in CONTAINERS for word in words(name))
 
 
 def container_split(name: str) -> str | None:
-    """The split that a container's name mentions.
-
-    Args:
-        name: A folder's name.
-    """
+    """The split that a container's name mentions."""
     return split_in(name) if is_container(name) else None
 
 
 def split_folders(root: Folder) -> dict[str | None, Folder]:
-    """The folder of each split, or `root` under None. Splits are folders so named, of which some hold class folders.
-
-    Args:
-        root: The data's folder.
-    """
+    """The folder of each split, or `root` under None. Splits are folders so named, of which some hold class folders."""
     named = [folder for folder in root.image_folders if folder.name.lower() in SPLITS or _has_twin(folder, root)]
     nested = [folder for folder in named if folder.image_folders]
     others = [folder.name for folder in root.image_folders if folder not in named]
@@ -74,11 +56,7 @@ def _has_twin(folder: Folder, root: Folder) -> bool:
 
 
 def inside_wrapper(root: Folder) -> Folder | None:
-    """The first folder with several subfolders of images, if only lone folders lead from `root` down to it.
-
-    Args:
-        root: The data's folder, or a split's.
-    """
+    """The first folder with several subfolders of images, if only lone folders lead from `root` down to it."""
     inner = root
     while len(inner.image_folders) == 1:
         inner = inner.image_folders[0]
@@ -153,12 +131,7 @@ def _warn_of_other_readings(folder: Folder) -> None:
 
 
 def read_unlabeled(folder: Folder, skip_unreadable: bool) -> Examples:
-    """Every image, at any depth.
-
-    Args:
-        folder: The data's folder, or a split's.
-        skip_unreadable: Leave out the files that cannot be decoded, instead of refusing them.
-    """
+    """Every image, at any depth."""
     warn_of_sidecars(folder.all_files)
     require(folder.images, f"no images under {folder.path}")
     return Examples.of_files(folder.images, [UNLABELED] * len(folder.images), skip_unreadable)

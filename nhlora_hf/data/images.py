@@ -69,12 +69,7 @@ def open_image(source: Source, name: str = "an image") -> Image.Image:
 
 @contextlib.contextmanager
 def undecoded(source: Source, name: str) -> Iterator[Image.Image]:
-    """An image of which only the header has been read. An error within the block names it.
-
-    Args:
-        source: As for `open_image`.
-        name: What an error calls a source that has no path.
-    """
+    """An image of which only the header has been read. An error within the block names it."""
     name = str(source) if isinstance(source, str | Path) else name
     try:
         if isinstance(source, Image.Image):
@@ -95,20 +90,12 @@ def undecoded(source: Source, name: str) -> Iterator[Image.Image]:
 
 
 def is_deep(image: Image.Image) -> bool:
-    """Whether an image holds grey levels of more than 8 bits.
-
-    Args:
-        image: Decoded or not.
-    """
+    """Whether an image holds grey levels of more than 8 bits."""
     return image.mode.startswith("I")
 
 
 def is_plain(image: Image.Image) -> bool:
-    """Whether a deep image came as 32-bit integers up to 255, which is how `datasets` stores an array of plain ones.
-
-    Args:
-        image: From `open_image`.
-    """
+    """Whether a deep image came as 32-bit integers up to 255, which is how `datasets` stores an array of plain ones."""
     return bool(image.info.get(PLAIN) and np.asarray(image).max() < 2**8)
 
 

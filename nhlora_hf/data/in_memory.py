@@ -26,11 +26,7 @@ FORMS = "a path, a Dataset, (images, labels), a list of (image, label) pairs, or
 
 
 def has_splits(data: Any) -> bool:
-    """Whether a dict maps split names to data, and not columns or classes to their values.
-
-    Args:
-        data: Whatever the user gave.
-    """
+    """Whether a dict maps split names to data, and not columns or classes to their values."""
     if not isinstance(data, Mapping) or not data:
         return False
     if all(isinstance(part, datasets.Dataset | datasets.IterableDataset | Examples) for part in data.values()):
@@ -39,12 +35,7 @@ def has_splits(data: Any) -> bool:
 
 
 def examples_in_memory(data: Any, reading: Reading) -> Examples:
-    """One split's images and labels, in the order given.
-
-    Args:
-        data: A data set, or any other form that docs/data.md lists.
-        reading: The user's choice of columns.
-    """
+    """One split's images and labels, in the order given."""
     if isinstance(data, Examples):
         return data
     if isinstance(data, datasets.Dataset):

@@ -34,12 +34,7 @@ logger = logging.getLogger(__name__)
 
 
 def read_layout(entry: File | Folder, reading: Reading) -> Readers:
-    """A reader for each split of a file or a folder.
-
-    Args:
-        entry: What `open_path` found.
-        reading: The user's options.
-    """
+    """A reader for each split of a file or a folder."""
     if isinstance(entry, File):
         return _read_file(entry, reading)
     saved = saved_folders(entry)

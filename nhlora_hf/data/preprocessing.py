@@ -14,12 +14,7 @@ MAX_IMAGE_SIZE = 1024
 
 
 def as_rgb(processor: Any, image: Image.Image) -> Image.Image:
-    """An image in the 8 bits that processors and augmentations expect.
-
-    Args:
-        processor: The preprocessing, which holds the bit depth.
-        image: From `open_image`.
-    """
+    """An image in the 8 bits that processors and augmentations expect."""
     return to_rgb(image, stored_bit_depth(processor))
 
 
@@ -36,11 +31,7 @@ def preprocess(processor: Any, image: Image.Image | Tensor) -> Tensor:
 
 
 def require_rgb(backbone: Any) -> None:
-    """Refuse a backbone that does not take three channels.
-
-    Args:
-        backbone: A transformers model.
-    """
+    """Refuse a backbone that does not take three channels."""
     channels = backbone.config.num_channels
     require(
         channels == 3,

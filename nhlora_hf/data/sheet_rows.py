@@ -46,13 +46,7 @@ def _given(sheet: Sheet, column: str) -> list[str]:
 
 
 def image_columns(sheet: Sheet, finder: Finder, reading: Reading) -> list[str]:
-    """The columns that may name the images: by their extensions, else their title, else the files that they match.
-
-    Args:
-        sheet: Any sheet.
-        finder: Finds files beside it.
-        reading: May name the column.
-    """
+    """The columns that may name the images: by their extensions, else their title, else the files that they match."""
     if reading.image_column:
         return _given(sheet, reading.image_column)
     samples = {column: _sample(sheet, column) for column in sheet.columns}
@@ -65,13 +59,7 @@ def image_columns(sheet: Sheet, finder: Finder, reading: Reading) -> list[str]:
 
 
 def label_columns(sheet: Sheet, image_column: str, reading: Reading) -> list[str]:
-    """The columns that may be the labels: by their title, else all whose values repeat.
-
-    Args:
-        sheet: Any sheet.
-        image_column: The one that names the images.
-        reading: May name the column.
-    """
+    """The columns that may be the labels: by their title, else all whose values repeat."""
     if reading.label_column:
         return _given(sheet, reading.label_column)
     others = [name for name in sheet.columns if name not in (image_column, reading.task_column, _split_column(sheet))]
@@ -122,13 +110,7 @@ def sheet_rows(
 
 
 def row_splits(rows: list[Row], finder: Finder, reading: Reading) -> dict[str | None, Callable[[], Examples]]:
-    """A reader for each split. Where only some rows have one, the other images are for training.
-
-    Args:
-        rows: Of one sheet or several.
-        finder: Finds files beside them.
-        reading: The user's options.
-    """
+    """A reader for each split. Where only some rows have one, the other images are for training."""
     placed = {row.file.key: row.split for row in rows if row.file and row.split}
     default = "train" if any(row.split for row in rows) else None
     splits = defaultdict(list)
@@ -173,11 +155,7 @@ def _present(rows: list[Row], finder: Finder, skip_missing: bool) -> list[Row]:
 
 
 def row_fault(row: Row) -> str | None:
-    """What keeps a row from meaning one file and one label.
-
-    Args:
-        row: One that has a label.
-    """
+    """What keeps a row from meaning one file and one label."""
     if row.overflows:
         return "has more cells than the header (put quotes round a cell that holds the separator)"
     if len(row.labels) > 1:

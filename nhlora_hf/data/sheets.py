@@ -36,11 +36,7 @@ class Sheet:
 
 
 def read_sheet(file: File) -> Sheet:
-    """A file's records. JSON of some other shape has none.
-
-    Args:
-        file: One with a suffix from `SHEET_SUFFIXES`.
-    """
+    """A file's records. JSON of some other shape has none."""
     require(file.suffix not in WORKBOOK_SUFFIXES, f"{file.path} is a workbook; save its labels as CSV UTF-8")
     try:
         if file.suffix == ".parquet":
@@ -59,11 +55,7 @@ def read_sheet(file: File) -> Sheet:
 
 
 def cell_values(cell: Any) -> list[str]:
-    """A cell as text: no value, one, or the several of a multiple choice. `007` and `NA` stay as they are.
-
-    Args:
-        cell: Text from a CSV file, or any JSON value.
-    """
+    """A cell as text: no value, one, or the several of a multiple choice. `007` and `NA` stay as they are."""
     if isinstance(cell, str) and re.match(r'\s*(\{\s*"choices"|\[\s*["{\]])', cell):  # JSON, put in a CSV cell
         with suppress(ValueError, RecursionError):
             cell = json.loads(cell)

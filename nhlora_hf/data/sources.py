@@ -61,11 +61,7 @@ class Splits(Mapping[str, datasets.Dataset]):
         return len(self._readers)
 
     def examples(self, name: str) -> Examples:
-        """One split.
-
-        Args:
-            name: One of the keys.
-        """
+        """One split."""
         part = self._part(name)
         if isinstance(part, str | PathLike):  # as in {"train": "photos", "test": "checks"}
             return replace(Splits(part, self._reading).first([name, "train"]), split=name)
@@ -148,12 +144,11 @@ def list_images(paths: Iterable[str | Path], image_column: str | None = None) ->
         if isinstance(entry, Folder):
             tables, saved = image_tables(entry), saved_folders(entry)
             images += map(_named, entry.images)
-            images += [image for file in tables for image in _parquet_images(file, image_column)]
-            images += [image for folder in saved for image in _saved_images(folder, image_column)]
+            images += [image for table in tables + saved for image in _table_images(table, image_column)]
             read = {*tables, *(file for folder in saved for file in folder.all_files)}
             passed_over += [file for file in entry.all_files if file not in read]
         elif holds_images(entry):
-            images += _parquet_images(entry, image_column)
+            images += _table_images(entry, image_column)
         else:
             images += _sheet_images(entry, image_column) if entry.suffix in SHEET_SUFFIXES else [_named(entry)]
     warn_of_sidecars(passed_over)
@@ -167,18 +162,12 @@ def _named(file: File) -> tuple[str, Source]:
         return str(file.path), b""
 
 
-def _table_images(name: str, dataset: datasets.Dataset, column: str | None) -> list[tuple[str, Source]]:
-    images = ImageColumn(dataset, column)
-    return [(f"{name}, row {row}", images[row]) for row in range(len(images))]
-
-
-def _parquet_images(file: File, column: str | None) -> list[tuple[str, Source]]:
-    return _table_images(str(file.path), read_parquet([file], file.path.parent), column)
-
-
-def _saved_images(folder: Folder, column: str | None) -> list[tuple[str, Source]]:
-    splits = read_saved(folder).items()
-    return [image for split, part in splits for image in _table_images(str(folder.path / (split or "")), part, column)]
+def _table_images(table: File | Folder, column: str | None) -> Iterator[tuple[str, Source]]:
+    """Those of a Parquet file, or of a folder from `save_to_disk`."""
+    splits = read_saved(table) if isinstance(table, Folder) else {None: read_parquet([table], table.path.parent)}
+    for split, part in splits.items():
+        images = ImageColumn(part, column)
+        yield from ((f"{table.path / (split or '')}, row {row}", images[row]) for row in range(len(images)))
 
 
 def _sheet_images(file: File, column: str | None) -> list[tuple[str, Source]]:

@@ -31,29 +31,17 @@ class Reading:
     task_column: str | None = None
 
     def may_wrap(self, name: str) -> bool:
-        """Whether a lone folder cannot be meant as a class: one class makes no classifier, and a new one has no score.
-
-        Args:
-            name: The class that it would be.
-        """
+        """Whether a lone folder cannot be a class: one class makes no classifier, and a new one has no score."""
         return self.first_round if self.scored_as is None else name not in self.scored_as
 
 
 def words(name: str) -> list[str]:
-    """The runs of letters in a name, in lower case.
-
-    Args:
-        name: A path or a column's title.
-    """
+    """The runs of letters in a name, in lower case."""
     return re.findall(r"[^\W\d_]+", name.lower())
 
 
 def split_in(name: str) -> str | None:
-    """The split that a name mentions. A usual word beats a rare one, so `dev/train-0.parquet` is `train`.
-
-    Args:
-        name: A file's name, or its path within the data.
-    """
+    """The split that a name mentions. A usual word beats a rare one, so `dev/train-0.parquet` is `train`."""
     return next((names[word] for names in (USUAL, SPLITS) for word in words(name) if word in names), None)
 
 

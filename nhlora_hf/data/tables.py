@@ -14,30 +14,21 @@ import pyarrow.parquet as pq
 
 from nhlora_hf.data.splits import split_in
 from nhlora_hf.data.tree import File, Folder
-from nhlora_hf.errors import NHLoraError, first_line, require, shortlist
+from nhlora_hf.errors import NHLoraError, refusing, require, shortlist
 
 TableReaders = dict[str | None, Callable[[], datasets.Dataset]]
+DAMAGE = (pa.ArrowException, OSError, ValueError, TypeError, KeyError)  # what a damaged table raises
 logger = logging.getLogger(__name__)
 
 
 def open_parquet(file: File) -> pq.ParquetFile:
-    """A Parquet file, of which only the footer has been read.
-
-    Args:
-        file: On disk or in a zip.
-    """
-    try:
+    """A Parquet file, of which only the footer has been read."""
+    with refusing(f"cannot read the Parquet file {file.path}", pa.ArrowException, OSError, UnicodeError):
         return pq.ParquetFile(io.BytesIO(file.read()) if file.archive else file.path)
-    except (pa.ArrowException, OSError, UnicodeError) as error:
-        raise NHLoraError(f"cannot read the Parquet file {file.path} ({first_line(error)})") from error
 
 
 def holds_images(file: File) -> bool:
-    """Whether a file is a Parquet table with a column of images. One that only names files is a label sheet.
-
-    Args:
-        file: Any file.
-    """
+    """Whether a file is a Parquet table with a column of images. One that only names files is a label sheet."""
     return file.suffix == ".parquet" and any(_may_be_images(field.type) for field in open_parquet(file).schema_arrow)
 
 
@@ -49,11 +40,7 @@ def _may_be_images(kind: pa.DataType) -> bool:
 
 
 def image_tables(root: Folder) -> list[File]:
-    """The Parquet files of images under a folder. A damaged one is an error, unless it is a stray among image files.
-
-    Args:
-        root: The data's folder.
-    """
+    """The Parquet files of images under a folder. A damaged one is an error, unless it is a stray among image files."""
     tables, damaged = [], []
     for file in root.all_files:
         try:
@@ -66,12 +53,7 @@ def image_tables(root: Folder) -> list[File]:
 
 
 def parquet_splits(root: Folder, tables: list[File]) -> TableReaders:
-    """A reader for each split that the files' paths mention.
-
-    Args:
-        root: The data's folder.
-        tables: The Parquet files of images under it.
-    """
+    """A reader for each split that the files' paths mention."""
     _require_one_reading(root, tables)
     splits = [split_in(str(file.path.relative_to(root.path))) for file in tables]
     files: dict[str | None, list[File]] = defaultdict(list)
@@ -109,15 +91,13 @@ def read_parquet(files: list[File], root: Path) -> datasets.Dataset:
         files: The Parquet files of one split.
         root: The data's folder. Paths in the table may start there, and folders below it may be partitions.
     """
-    try:
+    names = shortlist([str(file.path) for file in files], 3)
+    with refusing(f"cannot read the Parquet files {names}", *DAMAGE):
         parts = [datasets.Dataset(_plain_table(file, root)) for file in files]
         tables = [part.data.table for part in parts]
         if all(part.features == parts[0].features for part in parts):
             return datasets.Dataset(pa.concat_tables(tables))
         return _joined_by_name(parts)
-    except (pa.ArrowException, OSError, ValueError, TypeError, KeyError) as error:
-        names = shortlist([str(file.path) for file in files], 3)
-        raise NHLoraError(f"cannot read the Parquet files {names} ({first_line(error)})") from error
 
 
 def _plain_table(file: File, root: Path) -> pa.Table:
@@ -165,11 +145,7 @@ def _joined_by_name(parts: list[datasets.Dataset]) -> datasets.Dataset:
 
 
 def saved_folders(root: Folder) -> list[Folder]:
-    """The folders at or under `root` that `save_to_disk` wrote.
-
-    Args:
-        root: The data's folder.
-    """
+    """The folders at or under `root` that `save_to_disk` wrote."""
     names = {file.path.name for file in root.files}
     if "dataset_dict.json" in names or {"state.json", "dataset_info.json"} <= names:
         return [root]
@@ -177,11 +153,7 @@ def saved_folders(root: Folder) -> list[Folder]:
 
 
 def saved_splits(folders: list[Folder]) -> TableReaders:
-    """A reader for each split of one saved data set, or of several that are named as splits.
-
-    Args:
-        folders: What `saved_folders` found.
-    """
+    """A reader for each split of one saved data set, or of several that are named as splits."""
     if len(folders) == 1:
         return {split: partial(lambda part: part, part) for split, part in read_saved(folders[0]).items()}
     splits = {split_in(folder.name): folder for folder in folders}
@@ -193,14 +165,8 @@ def saved_splits(folders: list[Folder]) -> TableReaders:
 
 
 def read_saved(folder: Folder) -> dict[str | None, datasets.Dataset]:
-    """The splits that `save_to_disk` wrote, mapped from their files. The key is None if there are no splits.
-
-    Args:
-        folder: One of `saved_folders`.
-    """
+    """The splits that `save_to_disk` wrote, mapped from their files. The key is None if there are no splits."""
     require(not folder.archive, f"{folder.path} was written by save_to_disk; unpack the zip and give the folder")
-    try:
+    with refusing(f"cannot read {folder.path}, which save_to_disk wrote", *DAMAGE):
         data = datasets.load_from_disk(str(folder.path.resolve()))
-    except (pa.ArrowException, OSError, ValueError, TypeError, KeyError) as error:
-        raise NHLoraError(f"cannot read {folder.path}, which save_to_disk wrote ({first_line(error)})") from error
     return dict(data) if isinstance(data, datasets.DatasetDict) else {None: data}

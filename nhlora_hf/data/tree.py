@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from nhlora_hf.errors import NHLoraError, first_line, require, shortlist
+from nhlora_hf.errors import refusing, require, shortlist
 
 MAX_DEPTH = 64
 MAX_MEMBERS = 500_000
@@ -28,6 +28,8 @@ _OTHERS = (
 )
 IMAGE_SUFFIXES = tuple(f".{suffix}" for suffix in _PICTURES.split())
 SIDECAR_SUFFIXES = {f".{suffix}" for suffix in _OTHERS.split()}
+# What a damaged file or zip raises.
+DAMAGE = (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 logger = logging.getLogger(__name__)
 
 
@@ -79,14 +81,12 @@ class File:
 
     def read(self) -> bytes:
         """The file's content."""
-        try:
+        with refusing(f"cannot read {self.path}", *DAMAGE):
             if self.archive is None or self.member is None:
                 return self.path.read_bytes()
             require(self.member.file_size <= MAX_MEMBER_BYTES, f"over the limit of {MAX_MEMBER_BYTES >> 20} MB")
             with self.archive.zip.open(self.member) as opened:
                 return opened.read(self.member.file_size + 1)  # bounded, should the header lie
-        except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, lzma.LZMAError) as error:
-            raise NHLoraError(f"cannot read {self.path} ({first_line(error)})") from error
 
 
 @dataclass(eq=False)
@@ -104,10 +104,8 @@ class Folder:
 
     @cached_property
     def entries(self) -> "list[File | Folder]":
-        try:
+        with refusing(f"cannot list {self.path}", OSError):
             found = list(self._in_archive() if self.archive else self._on_disk())
-        except OSError as error:
-            raise NHLoraError(f"cannot list {self.path} ({first_line(error)})") from error
         kept: list[File | Folder] = []
         for entry in sorted(found, key=lambda entry: entry.path.name):
             if isinstance(entry, Folder) and entry._is_output():
@@ -176,11 +174,7 @@ def _is_shown(name: str) -> bool:
 
 
 def open_path(given: str | Path) -> File | Folder | None:
-    """What lies at a path, or None. A zip is a folder, and the path may go on inside it: `photos.zip/2024`.
-
-    Args:
-        given: A path as the user wrote it, perhaps starting with `~`.
-    """
+    """What lies at a path, or None. A zip is a folder, and the path may go on inside it: `photos.zip/2024`."""
     path = Path(os.path.expanduser(given))  # noqa: PTH111 (leaves an unknown ~user as it is)
     found = next((place for place in (path, *path.parents) if os.path.exists(place)), None)  # noqa: PTH110
     if found is None or found.is_dir() or found.suffix.lower() != ".zip":
@@ -194,10 +188,8 @@ def open_path(given: str | Path) -> File | Folder | None:
 
 def _open_zip(path: Path) -> Folder:
     archive = Archive(path)
-    try:
+    with refusing(f"cannot read {path}", *DAMAGE, advice="it may be cut short, so copy it again"):
         members = archive.zip.infolist()
-    except (OSError, ValueError, NotImplementedError, zipfile.BadZipFile) as error:
-        raise NHLoraError(f"cannot read {path} ({first_line(error)}); it may be cut short, so copy it again") from error
     names = [tuple(part for part in m.filename.replace("\\", "/").split("/") if part not in ("", ".")) for m in members]
     size = sum(member.file_size for member in members)
     for broken, cause in [
@@ -212,11 +204,7 @@ def _open_zip(path: Path) -> Folder:
 
 
 def warn_of_sidecars(files: Iterable[File]) -> None:
-    """Count, in one line, the files that are plainly no images.
-
-    Args:
-        files: Any files; the images among them are not mentioned.
-    """
+    """Count, in one line, the files that are plainly no images."""
     if sidecars := [file for file in files if file.is_sidecar]:
         kinds = Counter(file.suffix or file.path.name for file in sidecars).most_common()
         counts = shortlist([f"{count:,} {kind}" for kind, count in kinds], 5)

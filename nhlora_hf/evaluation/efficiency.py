@@ -1,7 +1,7 @@
 """The paper's efficiency figures for one task."""
 
-import time
 from collections import Counter
+from timeit import timeit
 from typing import Any
 
 import torch
@@ -26,9 +26,7 @@ def inference_time_ratio(model: Any, method: ContinualMethod, pixel_values: Tens
     """Ours over the bare backbone: the best of a few timings each, taken in turn."""
 
     def seconds(forward: Any) -> float:
-        started = time.perf_counter()
-        forward(pixel_values)[0].cpu()  # waits for a GPU
-        return time.perf_counter() - started
+        return timeit(lambda: forward(pixel_values)[0].cpu(), number=1)  # the copy waits for a GPU
 
     timings = []
     for _ in range(TIMINGS):

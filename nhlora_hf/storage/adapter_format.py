@@ -26,11 +26,7 @@ def write_adapter(adapter: Adapter, folder: Path, results: dict[str, Any] | None
 
 
 def read_config(folder: Path) -> NHLoraConfig:
-    """An adapter's config, checked.
-
-    Args:
-        folder: The adapter's folder.
-    """
+    """An adapter's config, checked."""
     fields = read_json(folder / CONFIG_NAME)
     require(
         fields.get("peft_type") == "NHLORA", f"{folder} holds a {fields.get('peft_type')!r:.20} adapter, not NH-LoRA"

@@ -76,11 +76,7 @@ def class_list(classes: list[str]) -> str:
 
 
 def front_matter(metadata: dict[str, Any]) -> str:
-    """The YAML block that starts a card.
-
-    Args:
-        metadata: Its keys and values.
-    """
+    """The YAML block that starts a card."""
     return f"---\n{yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)}---\n"
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from nhlora_hf.errors import NHLoraError, first_line, require
+from nhlora_hf.errors import refusing, require
 from nhlora_hf.results import FORMULAS
 from nhlora_hf.storage.card import TASK_NAME, TEMPLATE_NAME, class_list, front_matter
 from nhlora_hf.text import as_text
@@ -51,11 +51,7 @@ def updated_card(published: str, old_classes: list[str], card: str, classes: lis
 
 
 def license_of(card: str) -> Any:
-    """The licence that a card names, if any.
-
-    Args:
-        card: A whole card.
-    """
+    """The licence that a card names, if any."""
     return _parts(card)[1].get("license")
 
 
@@ -75,10 +71,8 @@ def _parts(card: str) -> tuple[str, dict[str, Any], str]:
     block = re.match(r"\s*---\n(.*?)^---[ \t]*(\n|\Z)", card, re.DOTALL | re.MULTILINE)
     if block is None:
         return "", {}, card
-    try:
+    with refusing("the metadata in README.md is not YAML", yaml.YAMLError, advice="correct it"):
         metadata = yaml.safe_load(block[1]) or {}
-    except yaml.YAMLError as error:
-        raise NHLoraError(f"the metadata in README.md is not YAML ({first_line(error)}); correct it") from error
     require(isinstance(metadata, dict), "the metadata in README.md must be keys and values; correct it")
     return block[0].rstrip() + "\n", metadata, card[block.end() :]
 

@@ -21,22 +21,14 @@ MAIN_FILES = ("adapter_config.json", "method_config.json", "model.onnx")
 
 
 def require_free(folder: Path) -> None:
-    """Refuse a folder that holds anything but our own leftovers.
-
-    Args:
-        folder: The output folder, which need not exist.
-    """
+    """Refuse a folder that holds anything but our own leftovers."""
     path = folder.expanduser()
     free = not path.exists() or (path.is_dir() and not _contents(path) - set(_half_delivered(path)))
     require(free, f"{folder} already exists, and an adapter is never overwritten; choose another output_dir")
 
 
 def require_writable(folder: Path) -> None:
-    """Refuse, before any work, a folder that `deliver` could not fill. Nothing is left on disk.
-
-    Args:
-        folder: The output folder, which need not exist.
-    """
+    """Refuse, before any work, a folder that `deliver` could not fill. Nothing is left on disk."""
     require_free(folder)
     path = _absolute(folder)
     nearest = next(place for place in (path, *path.parents) if place.exists())
@@ -90,11 +82,7 @@ def deliver(source: Path, target: Path) -> None:
 
 @contextmanager
 def whole_folder(folder: Path) -> Iterator[Path]:
-    """Gives a hidden folder to fill, which becomes `folder` once all of it is on disk.
-
-    Args:
-        folder: A free folder.
-    """
+    """Gives a hidden folder to fill, which becomes `folder` once all of it is on disk."""
     require_writable(folder)
     partial = work_folder(folder, _unique())
     try:
@@ -117,12 +105,7 @@ def whole_folder(folder: Path) -> Iterator[Path]:
 
 
 def write_whole(path: Path, text: str) -> None:
-    """Replace a text file, so that a reader sees the old text or the new.
-
-    Args:
-        path: The file.
-        text: Its new contents.
-    """
+    """Replace a text file, so that a reader sees the old text or the new."""
     partial = path.with_name(f".{path.name}.partial")
     partial.write_text(text, encoding="utf-8")
     _flush(partial)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from nhlora_hf.data.preprocessing import PROCESSOR_NAME, require_image_size, require_one_size
-from nhlora_hf.errors import NHLoraError, first_line, require
+from nhlora_hf.errors import refusing, require
 from nhlora_hf.storage.delivery import whole_folder
 from nhlora_hf.tuner.config import MAX_CLASSES
 from nhlora_hf.tuner.state import STATE_NAME
@@ -21,6 +21,7 @@ METHOD_CONFIG_NAME = "method_config.json"  # marks the folder of another method
 CARD_NAME = "README.md"
 INFERENCE_FILES = (CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME, PROCESSOR_NAME)
 FILES = (*INFERENCE_FILES, STATE_NAME, CARD_NAME)
+FETCH_AGAIN = "copy or download the adapter again"
 MAX_JSON_BYTES = 2**24
 
 
@@ -34,12 +35,7 @@ def task_folders(run: Path) -> list[Path]:
 
 
 def require_storable(classes: list[str], processor: Any) -> None:
-    """Refuse classes or preprocessing that could be saved but not loaded. It is cheap enough to ask before training.
-
-    Args:
-        classes: Every class that the adapter will know.
-        processor: Its image processor.
-    """
+    """Refuse classes or preprocessing that could be saved but not loaded. It is cheap enough to ask before training."""
     require(len(classes) <= MAX_CLASSES, f"an adapter holds at most {MAX_CLASSES} classes, not {len(classes)}")
     size = len(json.dumps(classes)) + 32 * len(classes) + 2**16  # with each class's id and row, and the options
     require(
@@ -70,27 +66,20 @@ def save_model(method: Any, processor: Any, folder: Path, results: dict[str, Any
 def read_json(path: Path) -> dict[str, Any]:
     require(path.is_file(), f"{path.parent} has no {path.name}; give the folder of a whole NH-LoRA adapter")
     require(path.stat().st_size <= MAX_JSON_BYTES, f"{path} is over the limit of {MAX_JSON_BYTES} bytes")
-    try:
+    with refusing(f"{path} is damaged", ValueError, RecursionError, advice=FETCH_AGAIN):
         content = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise NHLoraError(f"{path} is damaged ({first_line(error)}); copy or download the adapter again") from error
-    require(isinstance(content, dict), f"{path} is damaged; copy or download the adapter again")
+    require(isinstance(content, dict), f"{path} is damaged; {FETCH_AGAIN}")
     return content
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    try:
+    advice = "copy or download it again"
+    with refusing(f"{path} is missing or damaged", SafetensorError, FileNotFoundError, advice=advice):
         return load_file(path)
-    except (SafetensorError, FileNotFoundError) as error:
-        raise NHLoraError(f"{path} is missing or damaged ({first_line(error)}); copy or download it again") from error
 
 
 def saved_processor(folder: Path) -> Any:
-    """The preprocessing that an adapter was trained with.
-
-    Args:
-        folder: The adapter's folder.
-    """
+    """The preprocessing that an adapter was trained with."""
     path = folder / PROCESSOR_NAME
     fields = read_json(path)
     require_image_size(fields, str(path))
@@ -99,9 +88,7 @@ def saved_processor(folder: Path) -> Any:
         kind.endswith("ImageProcessor") and hasattr(transformers, f"{kind}Pil"),
         f"{path} names {kind!r:.40}, which is not one of transformers' image processors",
     )
-    try:
+    with refusing(f"{path} is damaged", Exception, advice=FETCH_AGAIN):
         processor = getattr(transformers, f"{kind}Pil").from_dict(fields)
         require_one_size(processor)
-    except Exception as error:
-        raise NHLoraError(f"{path} is damaged ({first_line(error)}); copy or download the adapter again") from error
     return processor

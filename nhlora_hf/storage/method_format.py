@@ -53,11 +53,7 @@ def write_method(folder: Path, settings: dict[str, Any], state: MethodState) -> 
 
 
 def read_method_config(folder: Path) -> dict[str, Any]:
-    """A method's config, checked, with its `tasks` wherever they are stored.
-
-    Args:
-        folder: The method's folder.
-    """
+    """A method's config, checked, with its `tasks` wherever they are stored."""
     path = folder / METHOD_CONFIG_NAME
     config = read_json(path)
     newer = isinstance(version := config.get("format_version"), int) and version > METHOD_FORMAT_VERSION
@@ -69,11 +65,7 @@ def read_method_config(folder: Path) -> dict[str, Any]:
 
 
 def read_method_state(folder: Path) -> MethodState:
-    """The log and the tensors of a saved method.
-
-    Args:
-        folder: The method's folder.
-    """
+    """The log and the tensors of a saved method."""
     tensors = read_tensors(folder / METHOD_WEIGHTS_NAME) | read_tensors(folder / STATE_NAME)
     tensors.pop(LOG_KEY, None)
     return MethodState(read_method_config(folder)["tasks"], tensors)

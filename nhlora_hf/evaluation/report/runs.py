@@ -61,16 +61,14 @@ class _Scores(TypedDict):
     accuracy_matrix: list[list[float | None]]
 
 
-class _Probe(TypedDict):
-    final_accuracy: float | None
-    forgetting: float | None
-    forward_transfer: float | None
-    backbone_accuracy: float | None
-
-
 class _TaskIL(TypedDict):
     final_accuracy: float | None
     forgetting: float | None
+
+
+class _Probe(_TaskIL):
+    forward_transfer: float | None
+    backbone_accuracy: float | None
 
 
 class _Results(_Scores):
