@@ -183,9 +183,8 @@ class Backbone:
             projected = project(role, inputs, attention.get_submodule(f"{role}_proj")(inputs))
             return projected.unflatten(2, (-1, attention.head_dim)).transpose(1, 2)
 
-        queries, keys = self._positioned(
-            heads("q", normed[:, :first].contiguous()), heads("k", normed), tokens, prompts
-        )
+        queries, keys = heads("q", normed[:, :first].contiguous()), heads("k", normed)
+        queries, keys = self._positioned(queries, keys, tokens, prompts)
         dropout = getattr(attention, self.attention_dropout) * attention.training
         attended = F.scaled_dot_product_attention(queries, keys, heads("v", normed), dropout_p=dropout)
         return self._finish_block(block, tokens[:, :first], attended.transpose(1, 2).flatten(2), beside_mlp)

@@ -79,7 +79,8 @@ class AdaptedForward:
         for key, tensor in own.items():
             require(
                 tensor.isfinite().all(),
-                f"adapter tensor {key} was never loaded or is not finite; load a whole copy of the adapter",
+                f"adapter tensor {key} was never loaded or is not finite; load a whole copy of the adapter, with "
+                "PeftModel.from_pretrained or Classifier.load",
             )
         require_own_weights(self.model.peft_config[name], {portable_key(key): tensor for key, tensor in own.items()})
         self.unverified.discard(name)
