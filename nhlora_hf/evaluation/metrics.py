@@ -1,4 +1,4 @@
-"""The paper's five accuracy metrics, as `evaluate` modules that work offline.
+"""The paper's five accuracy metrics and one more, as `evaluate` modules that work offline.
 
 Each takes `accuracies`, the rows of the accuracy matrix (row t has the accuracy on tasks 1 to t after task t), and
 `test_images`, the size of each task's test set. A metric that needs a missing cell, or a second task, is None.
