@@ -51,7 +51,7 @@ def mismatches(thing, members=None):
     return found
 
 
-@pytest.mark.parametrize("package", ["nhlora_hf", "nhlora_hf.heads"])
+@pytest.mark.parametrize("package", ["nhlora_hf", "nhlora_hf.backbones", "nhlora_hf.heads"])
 def test_every_export_is_shown(package):
     assert [name for name in importlib.import_module(package).__all__ if f"{package}.{name}" not in SHOWN] == []
 
