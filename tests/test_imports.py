@@ -20,14 +20,13 @@ for words in (["--help"], ["learn", "--help"], ["predict", "--no_such_flag"]):
         main(words)
 assert not (heavy := loaded("torch peft transformers datasets numpy")), heavy
 
-from peft import PeftConfig
-
-assert type(PeftConfig.from_pretrained(sys.argv[1])).__name__ == "NHLoraConfig"
-assert nhlora_hf.get_method("l2p").__name__ == "L2P" and nhlora_hf.get_method("lump")
-
 from PIL import Image
+from transformers import pipeline
 
-assert nhlora_hf.Classifier.load(sys.argv[1]).predict([Image.new("RGB", (16, 16))])
+adapter, image = sys.argv[1], Image.new("RGB", (16, 16), (190, 70, 70))
+piped = pipeline("image-classification", adapter)(image)
+assert nhlora_hf.get_method("l2p").__name__ == "L2P" and nhlora_hf.get_method("lump")
+assert nhlora_hf.Classifier.load(adapter).predict([image])[0].label == piped[0]["label"]
 assert not (unused := loaded("sklearn matplotlib evaluate")), unused
 assert nhlora_hf.evaluation.metrics.Forgetting.key == "forgetting"
 """

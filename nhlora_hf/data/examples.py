@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import datasets
 import numpy as np
@@ -95,7 +95,7 @@ class Examples:
     def joined(cls, parts: Sequence[Self]) -> Self:
         labels = [label for part in parts for label in part.labels]
         order = list(dict.fromkeys(name for part in parts for name in part.classes))
-        sources: Any = ConcatDataset(Subset(part.sources, part.rows) for part in parts)
+        sources: Any = ConcatDataset(Subset(cast(Any, part.sources), part.rows) for part in parts)
         return cls(sources, list(range(len(labels))), labels, order)
 
     def __len__(self) -> int:

@@ -55,7 +55,7 @@ def test_the_demo_shows_progress_accuracy_and_decisions(cli, base):
         ("--num_tasks many", "num_tasks must be int"),
         ("--dataset ./nowhere", "no data at ./nowhere"),
         ("--base_model ./nowhere", "no base model at ./nowhere"),
-        ("--base_model bert", "unsupported backbone of type 'bert'; use a ViT"),
+        ("--base_model bert", "unsupported backbone of type 'bert'; use one of vit"),
         ("--image_size 18", "multiple of the patch size"),
         ("--learning_rate -1", "learning_rate must be at least"),
         ("--lr_scheduler_type curvy", "curvy"),
