@@ -55,7 +55,7 @@ def test_two_rounds_are_learnt_scored_edited_and_exported(family, cli, tmp_path)
         photos = tiny.write_folder(tmp_path / f"photos{number}", classes, 8)
         succeed("learn", photos, *start, "--output_dir", tmp_path / f"v{number}", "--max_steps", 2)
         start = ["--adapter", tmp_path / f"v{number}"]
-    checks = tiny.write_folder(tmp_path / "checks", sum(ROUNDS, []), 4, "test")
+    checks = tiny.write_folder(tmp_path / "checks", ROUNDS[0] + ROUNDS[1], 4, "test")
     assert json.loads(succeed("evaluate", tmp_path / "v1", checks, "--json"))["accuracy"] > 0.8
     assert json.loads(succeed("predict", tmp_path / "v1", checks / "red 0/0.png", "--json"))["label"] == "red 0"
     succeed("edit", tmp_path / "v1", "--rename", "red 0", "crimson", "--output_dir", tmp_path / "v2")
