@@ -28,6 +28,7 @@ STRUCTURES = {
     "unmerged": "always open, no consolidation",
     "three_slots": "the planner, 3 slots a block",
 }
+FIELDS = ("pcb_defects", "plant_seedlings", "skin_lesions", "plankton", "grocery", "neu_steel")
 FINAL = "final_accuracy"
 
 

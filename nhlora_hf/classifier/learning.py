@@ -20,11 +20,12 @@ from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.streams import Task
 from nhlora_hf.distributed import on_main_process
 from nhlora_hf.errors import NHLoraError, first_line, require
+from nhlora_hf.results import RESULTS_NAME
 from nhlora_hf.storage.adapter_format import read_snapshot
 from nhlora_hf.storage.delivery import deliver, work_folder
 from nhlora_hf.storage.folder import saved_processor, task_name
 from nhlora_hf.trainer.arguments import ContinualArguments
-from nhlora_hf.trainer.run_folder import LOCK_NAME, RESULTS_NAME, RunFolder
+from nhlora_hf.trainer.run_folder import LOCK_NAME, RunFolder
 from nhlora_hf.trainer.trainer import ContinualTrainer
 from nhlora_hf.tuner.adapter import Adapter, Snapshot
 from nhlora_hf.tuner.state import StateSource

@@ -33,6 +33,7 @@ the model, which an adapter keeps:
   --image_size N           the side that images are resized to, a multiple of the patch size
 
 training:
+  --effort head            train no adapter: one pass over the images, and often nearly as accurate
   --num_train_epochs N     passes over each task's images
   --learning_rate R        of the adapters
   --seed N                 for all that is random

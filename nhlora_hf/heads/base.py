@@ -17,14 +17,14 @@ class HeadSettings:
 
     Args:
         width: Of the backbone. The first `width` features are the final token, of length 1.
-        grid: The other features are patch tokens of the frozen blocks, pooled to `grid` x `grid`; 0 for none.
+        pooled: How many vectors of pooled patch tokens follow it, each as wide.
         shrinkage: The ridge, as a multiple of the mean variance.
         patch_gain: How much to lean on the pooled patches. None lets held-out images decide.
         reject_rate: The share of known images that the thresholds are to reject.
     """
 
     width: int
-    grid: int
+    pooled: int
     shrinkage: float
     patch_gain: float | None
     reject_rate: float
@@ -32,7 +32,7 @@ class HeadSettings:
     @property
     def features(self) -> int:
         """How many numbers describe an image."""
-        return self.width * (1 + self.grid**2)
+        return self.width * (1 + self.pooled)
 
 
 class Head(nn.Module):

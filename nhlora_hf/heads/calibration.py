@@ -34,11 +34,21 @@ class Confidence:
 
 
 def teach_head(
-    head: Head, statistics: ClassStatistics, confidence: Confidence, new: NewClasses, scored: bool = True
+    head: Head,
+    statistics: ClassStatistics,
+    confidence: Confidence,
+    new: NewClasses,
+    scored: bool = True,
+    weighs: bool = True,
 ) -> None:
-    """Add a task to the stored statistics, and calibrate. Unless `scored`, the scale stays and nothing is rejected."""
+    """Add a task to the stored statistics, and calibrate.
+
+    Unless `scored`, the scale stays and nothing is rejected. Unless it `weighs`, the task has no say in the patches'
+    gain, which is all that makes an untrained head's answers depend on the order of the tasks.
+    """
     statistics.merge(new.statistics, new.rows)
-    confidence.gain_losses += gain_losses(new.sample, statistics, head.settings)
+    if weighs:
+        confidence.gain_losses += gain_losses(new.sample, statistics, head.settings)
     if scored:
         _score_held_out(copy.deepcopy(head), statistics, confidence, new.sample)
     calibrate(head, statistics, confidence)

@@ -16,7 +16,7 @@ GAINS = (0.5, 1.0, 2.0, 4.0)
 def gain_losses(sample: HeldOut, statistics: ClassStatistics, settings: HeadSettings) -> Tensor:
     """[classes, GAINS]: the log loss of one fold's images under each gain, summed within their classes."""
     losses = statistics.means.new_zeros(len(statistics.counts), len(GAINS))
-    searched = settings.grid and settings.patch_gain is None
+    searched = settings.pooled and settings.patch_gain is None
     fold = next(sample.folds(statistics, settings.width), None) if searched else None
     if fold is None:
         return losses

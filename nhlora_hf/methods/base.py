@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -17,7 +17,7 @@ from nhlora_hf.data.streams import Task
 from nhlora_hf.data.training_items import hidden_states
 from nhlora_hf.errors import NHLoraError, require, require_known, shortlist
 from nhlora_hf.fields import check_types
-from nhlora_hf.heads.features import pool_patches
+from nhlora_hf.heads.features import pool_patches, pooled_depths, run_blocks
 from nhlora_hf.heads.token_heads import CalibratedHead, TaskHead, TokenHead, TrainedRows
 from nhlora_hf.locations import remember_base
 from nhlora_hf.methods.interface import PROBE, TaskSettings, TaskState, base_settings
@@ -74,19 +74,21 @@ class Method(nn.Module):
             layers_to_transform: The adapted blocks, counted from 0. By default the last six.
             prefix_gain: As in `NHLoraConfig`, for the calibrated head.
             shrinkage: Likewise.
+            prefix_grid: Likewise.
         """
 
         head: Literal["own", "calibrated", "both"] = "own"
         layers_to_transform: list[int] | None = None
         prefix_gain: float | None = DEFAULTS.prefix_gain
         shrinkage: float = DEFAULTS.shrinkage
+        prefix_grid: int | None = field(default=DEFAULTS.prefix_grid, kw_only=True)
 
         def __post_init__(self) -> None:
             check_types(self)
             self.head_config()
 
         def head_config(self) -> NHLoraConfig:
-            return NHLoraConfig(prefix_gain=self.prefix_gain, shrinkage=self.shrinkage)
+            return NHLoraConfig(prefix_gain=self.prefix_gain, shrinkage=self.shrinkage, prefix_grid=self.prefix_grid)
 
     training_defaults: ClassVar[dict[str, Any]] = {}
     cosine = True
@@ -247,19 +249,15 @@ class Method(nn.Module):
     def prefix(self, pixel_values: Tensor) -> Tensor:
         """`Inputs` as one tensor, which can be cached: the query, the layout, then the tokens."""
         backbone, block = self.backbone, self.first_block
-        tokens = entering = backbone.through(backbone.embed(pixel_values.to(self.device)), 0, block)
-        query, layout = tokens[:, 0], tokens[:, :0]
-        if self.calibrated is not None:
-            # The same block as NH-LoRA's head reads, though the method may act on earlier ones.
-            entering, block = backbone.through(tokens, block, self.layers[0]), max(block, self.layers[0])
-            pooled = pool_patches(backbone.patches(entering, pixel_values.shape[2]), DEFAULTS.head_grid)
-            layout = pooled.unflatten(1, (-1, self.width))
-        if self.reads_query:
-            query = backbone.class_token(entering, block)
+        # The calibrated head reads the same blocks as NH-LoRA's, though the method may act on earlier ones.
+        depth, grid = (block, 0) if self.calibrated is None else (max(block, self.layers[0]), self.options.prefix_grid)
+        states = run_blocks(backbone, pixel_values.to(self.device), [block, *pooled_depths(depth)])
+        tokens, layout = states[block], pool_patches(backbone, states, depth, pixel_values.shape[2], grid)
+        query = backbone.class_token(states[depth], depth) if self.reads_query else tokens[:, 0]
         return torch.cat([query[:, None], layout, tokens], dim=1)
 
     def unpack(self, prefix: Tensor) -> Inputs:
-        start = 1 + DEFAULTS.head_grid**2 * (self.calibrated is not None)
+        start = 1 + (0 if self.calibrated is None else self.calibrated.cosine.settings.pooled)
         return Inputs(
             prefix[:, start:].to(self.base.dtype), prefix[:, 0].float(), prefix[:, 1:start].flatten(1).float()
         )

@@ -16,6 +16,8 @@ from nhlora_hf.data.streams import Task
 from nhlora_hf.data.training_items import TrainingItems, Transform
 from nhlora_hf.locations import public_name
 
+EFFORTS = ("auto", "head")
+
 
 class Rate(NamedTuple):
     """For a group of parameters."""
@@ -26,13 +28,14 @@ class Rate(NamedTuple):
 
 @dataclass(frozen=True)
 class TaskSettings:
-    """How a task's images are to be read."""
+    """How a task's images are to be read, and how hard they are to be learnt."""
 
     processor: Any
     seed: int
     batch_size: int
     cache_gb: float
     transform: Transform | None
+    effort: str
 
     def cache(self, frozen: FrozenBlocks, examples: Examples) -> FeatureCache:
         """Augmented images differ at every step, so for them nothing is kept."""

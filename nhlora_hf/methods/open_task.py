@@ -14,9 +14,9 @@ from nhlora_hf.data.preprocessing import require_one_size
 from nhlora_hf.data.streams import Task
 from nhlora_hf.data.training_items import TrainingItems, Transform, hidden_states
 from nhlora_hf.distributed import sum_over_processes, world_size
-from nhlora_hf.errors import NHLoraError, require
+from nhlora_hf.errors import NHLoraError, require, require_known
 from nhlora_hf.methods.base import Method
-from nhlora_hf.methods.interface import ContinualMethod, TaskSettings, TaskState, last_task
+from nhlora_hf.methods.interface import EFFORTS, ContinualMethod, TaskSettings, TaskState, last_task
 from nhlora_hf.methods.nhlora.method import NHLora
 from nhlora_hf.tuner.adapter import measuring
 from nhlora_hf.tuner.log import log_entry
@@ -162,6 +162,7 @@ def begin_task(
     batch_size: int = 32,
     prefix_cache_gb: float = 2.0,
     transform: Transform | None = None,
+    effort: str = "auto",
 ) -> OpenTask:
     """Open a task: NH-LoRA senses, plans and grows. Call it in every process, before the model is wrapped for DDP.
 
@@ -173,9 +174,11 @@ def begin_task(
         batch_size: For the passes that measure the task.
         prefix_cache_gb: The frozen blocks' output is computed once if it fits in this many gigabytes.
         transform: Augments each training image, which turns that cache off.
+        effort: As in `ContinualArguments`.
     """
     require(isinstance(model, PeftModel | Method), "learning needs a PeftModel, from get_peft_model or from_pretrained")
     require(not hasattr(model, "open_task"), "a task is still open on this model; call end_task first")
+    require_known([effort], EFFORTS, "effort")
     if processor is not None:
         require_one_size(processor)
     method = method_of(model)
@@ -183,7 +186,9 @@ def begin_task(
     try:
         with measuring(model), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(task_seed(seed, last_task(method)))
-            current = method.begin_task(task, TaskSettings(processor, seed, batch_size, prefix_cache_gb, transform))
+            current = method.begin_task(
+                task, TaskSettings(processor, seed, batch_size, prefix_cache_gb, transform, effort)
+            )
     except BaseException:
         method.restore(before)
         raise

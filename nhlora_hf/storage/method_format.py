@@ -13,9 +13,10 @@ from nhlora_hf.fields import matches
 from nhlora_hf.locations import locate_base
 from nhlora_hf.storage.folder import MAX_JSON_BYTES, METHOD_CONFIG_NAME, read_json, read_tensors
 from nhlora_hf.tuner.log import TaskRecord
+from nhlora_hf.tuner.record import FORMAT_1_GRID
 from nhlora_hf.tuner.state import LOG_KEY, STATE_NAME, log_tensor, read_log
 
-METHOD_FORMAT_VERSION = 1
+METHOD_FORMAT_VERSION = 2
 METHOD_WEIGHTS_NAME = "method_model.safetensors"
 
 
@@ -61,6 +62,7 @@ def read_method_config(folder: Path) -> dict[str, Any]:
     if "tasks" not in config:
         config["tasks"] = read_log(folder / METHOD_WEIGHTS_NAME)
     require(matches(config, MethodConfig) and config["tasks"], f"{path} is damaged; copy the folder again")
+    config["method_args"].setdefault("prefix_grid", FORMAT_1_GRID)
     return config | {"base_model": locate_base(config["base_model"], config["base_fingerprint"], folder)}
 
 

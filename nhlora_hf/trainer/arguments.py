@@ -12,6 +12,7 @@ from nhlora_hf.data.training_items import Transform
 from nhlora_hf.errors import require, require_known
 from nhlora_hf.evaluation.probes import PROBES
 from nhlora_hf.fields import check_range
+from nhlora_hf.methods.interface import EFFORTS
 from nhlora_hf.methods.open_task import OpenTask, begin_task
 
 logger = logging.getLogger(__name__)
@@ -53,7 +54,7 @@ UNSUPPORTED_OPTIMIZERS = ("galore", "apollo", "lomo", "adalomo")
 
 @dataclass
 class ContinualArguments(TrainingArguments):
-    """`TrainingArguments` with other defaults and five more keys. Epochs and schedules apply to each task.
+    """`TrainingArguments` with other defaults and six more keys. Epochs and schedules apply to each task.
 
     docs/configuration.md lists the few inherited keys that are refused or ignored.
 
@@ -65,6 +66,8 @@ class ContinualArguments(TrainingArguments):
         max_grad_norm: 0 leaves gradients unclipped.
         logging_steps: Each term of the loss goes to `report_to` by name, and to the terminal under `disable_tqdm`.
         save_strategy: When to save a checkpoint within a task. Every finished task is saved in any case.
+        effort: Under `head`, no adapter trains: the head alone learns, from one pass over the images. Under `auto`,
+            the planner decides what trains.
         resume: Continue the run in `output_dir`, or start it if there is none.
         prefix_cache_gb: Memory for the frozen blocks' output on one task, and as much again for the test sets. A task
             that needs more, or is augmented, computes it at each step.
@@ -86,6 +89,7 @@ class ContinualArguments(TrainingArguments):
     eval_every_tasks: int = 1
     task_il: bool = False
     probes: list[str] | None = None
+    effort: str = "auto"
 
     def __post_init__(self) -> None:
         check_range(self, "per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps", 1)
@@ -93,6 +97,7 @@ class ContinualArguments(TrainingArguments):
         check_range(self, "prefix_cache_gb", 0)
         check_range(self, "eval_every_tasks", 1)
         check_range(self, "seed", 0, 2**32 - 1)
+        require_known([self.effort], EFFORTS, "effort")
         require_known(self.probes or [], PROBES, "probe")
         super().__post_init__()
 
@@ -126,7 +131,8 @@ class ContinualArguments(TrainingArguments):
 
     def result_settings(self) -> dict[str, Any]:
         batch = self.per_device_train_batch_size * self.gradient_accumulation_steps * self.world_size
-        return {name: getattr(self, name) for name in RESULT_SETTINGS.split()} | {"global_batch_size": batch}
+        effort = {} if self.effort == "auto" else {"effort": self.effort}  # format 1 recorded none
+        return {name: getattr(self, name) for name in RESULT_SETTINGS.split()} | {"global_batch_size": batch} | effort
 
 
 def refuse_unsupported(args: TrainingArguments) -> None:
@@ -153,7 +159,14 @@ def begin_with(
     """`begin_task`, as a trainer's arguments ask for it."""
     # Sensing takes gradients, so it must fit wherever a training step does.
     batch_size = min(args.per_device_train_batch_size, args.per_device_eval_batch_size)
-    budget = getattr(args, "prefix_cache_gb", 0)
+    budget, effort = getattr(args, "prefix_cache_gb", 0), getattr(args, "effort", "auto")
     return begin_task(
-        model, task, processor, seed=args.seed, batch_size=batch_size, prefix_cache_gb=budget, transform=transform
+        model,
+        task,
+        processor,
+        seed=args.seed,
+        batch_size=batch_size,
+        prefix_cache_gb=budget,
+        transform=transform,
+        effort=effort,
     )

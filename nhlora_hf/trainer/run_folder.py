@@ -19,6 +19,7 @@ from nhlora_hf.evaluation.probes import probe_results
 from nhlora_hf.results import RESULTS_NAME, RESULTS_VERSION, SECOND_HEAD, TASK_IL, summarise
 from nhlora_hf.storage.delivery import SYSTEM_FILES, write_whole
 from nhlora_hf.storage.folder import read_tensors, task_name
+from nhlora_hf.tuner.record import FORMAT_1_GRID
 
 LOCK_NAME = ".lock"
 LIBRARIES = ("nhlora-hf", "torch", "transformers", "peft", "accelerate", "datasets")
@@ -83,6 +84,7 @@ class RunFolder:
             self.config, self.start = config, start
             return
         require(stored["version"] <= RESULTS_VERSION, f"{self.path} was written by a newer release; upgrade nhlora-hf")
+        stored["config"]["method_args"].setdefault("prefix_grid", FORMAT_1_GRID)
         # The base's fingerprint decides: a commit that changed no weight, or was not recorded, is the same base.
         changes = "; ".join(_differences(stored["config"] | {"base_revision": config.get("base_revision")}, config))
         require(not changes, f"cannot resume {self.path}: {changes}. Restore that, or choose another output_dir")
@@ -90,6 +92,10 @@ class RunFolder:
         require(start in own, f"cannot resume {self.path}: it began with adapter {own[0]}, and this one is {start}")
         self.config, self.start = config, stored["start_fingerprint"]
         self.tasks, self.pending = stored["tasks"], stored["pending"]
+
+    def began_with_format_1_grid(self) -> bool:
+        stored = on_main_process(lambda: self._stored(resume=True))
+        return stored is not None and stored["config"]["method_args"].get("prefix_grid", FORMAT_1_GRID) == FORMAT_1_GRID
 
     def status(self) -> str:
         """As the record on disk has it."""

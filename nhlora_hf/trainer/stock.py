@@ -38,6 +38,7 @@ def take_over(trainer: Any, class_names: list[str] | None) -> None:
     if trainer.args.label_smoothing_factor:
         logger.warning("label_smoothing_factor is ignored: NH-LoRA has its own loss")
     trainer.args.dataloader_persistent_workers = False  # workers would keep a task's images after it has ended
+    trainer.accelerator.ddp_handler.find_unused_parameters = False  # it would miss the weights that only the loss reads
     if not isinstance(trainer, OneTaskTrainer):
         trainer.__class__ = type(type(trainer).__name__, (OneTaskTrainer, type(trainer)), {})
     trainer._class_names, trainer.label_names = class_names, ["labels"]

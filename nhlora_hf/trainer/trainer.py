@@ -29,6 +29,8 @@ from nhlora_hf.trainer.checkpoints import CheckpointingTrainer
 from nhlora_hf.trainer.interruption import Interruption
 from nhlora_hf.trainer.progress import TaskProgress
 from nhlora_hf.trainer.run_folder import RunFolder
+from nhlora_hf.tuner.adapter import Adapter
+from nhlora_hf.tuner.record import FORMAT_1_GRID
 
 logger = logging.getLogger(__name__)
 
@@ -138,6 +140,9 @@ class ContinualTrainer(CheckpointingTrainer):
 
     def _open_run(self) -> None:
         run, method = self._run, self._method
+        options = method.options if isinstance(method, Method) else Adapter(self.model).config
+        if self.args.resume and options.prefix_grid is None and not method.log and run.began_with_format_1_grid():
+            options.prefix_grid = FORMAT_1_GRID  # as many features as the default, so no tensor changes its shape
         preprocessing = self.processing_class.to_dict() | {"augmented": self.train_transform is not None}
         resolved = self._run_config | self.args.result_settings() | method.run_settings()
         start = method.log[-1]["fingerprint"] if method.log else None

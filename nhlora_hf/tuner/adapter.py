@@ -14,11 +14,10 @@ from torch import Tensor
 from nhlora_hf.backbones.registry import backbone_of
 from nhlora_hf.errors import NHLoraError, require
 from nhlora_hf.heads.base import Head
-from nhlora_hf.heads.features import pool_patches
 from nhlora_hf.tuner.bank import Bank
 from nhlora_hf.tuner.config import NHLoraConfig
 from nhlora_hf.tuner.fingerprint import fingerprint
-from nhlora_hf.tuner.forward import Encoding, encode, portable_key, run_frozen_blocks
+from nhlora_hf.tuner.forward import Encoding, encode_cached, portable_key, run_frozen_blocks
 from nhlora_hf.tuner.layer import HeadLayer
 from nhlora_hf.tuner.model import build_parts, publish_labels
 from nhlora_hf.tuner.record import FORMAT_VERSION
@@ -109,13 +108,14 @@ class Adapter:
 
     @torch.no_grad()
     def frozen_blocks(self, pixel_values: Tensor) -> Tensor:
-        return run_frozen_blocks(self.backbone, self.config, pixel_values.to(self.device))
+        """One tensor, which can be cached: the pooled patches, then the tokens."""
+        return torch.cat(run_frozen_blocks(self.backbone, self.config, pixel_values.to(self.device)), dim=1)
 
     def patch_features(self, hidden: Tensor, height: int) -> Tensor:
-        return pool_patches(self.backbone.patches(hidden, height), self.config.head_grid)
+        return hidden[:, : self.head.settings.pooled].flatten(1).float()
 
     def encode(self, hidden: Tensor) -> Encoding:
-        return encode(self.backbone, self.config, hidden)
+        return encode_cached(self.backbone, self.config, hidden)
 
     def measuring(self) -> AbstractContextManager[None]:
         return measuring(self.model)

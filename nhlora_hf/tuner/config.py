@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 from nhlora_hf.errors import require, require_known, shortlist
 from nhlora_hf.fields import check_range
 from nhlora_hf.heads.base import HeadSettings
+from nhlora_hf.heads.features import pooled_count
 from nhlora_hf.heads.registry import HEADS
 from nhlora_hf.tuner.record import AdapterRecord
 
@@ -74,7 +75,7 @@ class NHLoraConfig(AdapterRecord):
         damping: A slot keeps only a share of each task's change (departure 5).
         drift_compensation: Old classes' statistics move as the features do (departure 6).
         protect_shared_core: After the first task, the core seldom trains (departure 7).
-        prefix_features: The head also reads patch tokens from the frozen blocks' output (departure 8).
+        prefix_features: The head also reads patch tokens from the frozen blocks (departure 8).
         merge_same_domain: Slots whose inputs are of one domain merge (departure 9).
         reuse_trains_slot: The action `reuse_shared` trains the nearest slot as well as the core.
         margin: In training, an image's cosine to its own class is lowered by this.
@@ -100,7 +101,8 @@ class NHLoraConfig(AdapterRecord):
         redundancy_threshold: The similarity to another slot at which a slot is redundant. Such slots merge if their
             keys are close.
         consolidation_tolerance: The squared shift of the class token past which a merge or a prune is undone.
-        prefix_grid: The side of the grid to which the head's patch tokens are pooled.
+        prefix_grid: By default those are averaged over the whole image and over its middle, halfway through the frozen
+            blocks and at their end. A number pools those at the end to a grid of that side instead.
         prefix_gain: Their weight against the class token. By default, held-out images decide.
         shrinkage: The ridge on the head's covariance, as a multiple of the mean variance.
         reject_rate: The share of known images that the rejection thresholds are set to reject.
@@ -157,7 +159,7 @@ class NHLoraConfig(AdapterRecord):
     redundancy_threshold: float = 0.8
     consolidation_tolerance: float = 0.01
 
-    prefix_grid: int = 2
+    prefix_grid: int | None = None
     prefix_gain: float | None = None
     shrinkage: float = 1.2
     reject_rate: float = 0.06
@@ -198,7 +200,7 @@ class NHLoraConfig(AdapterRecord):
         rows = len(self.row_classes or self.classes)
         require(rows <= MAX_CLASSES, f"an adapter holds at most {MAX_CLASSES} classes, and this one needs {rows}")
         ranks = sum(self.shared_rank + sum(ranks) for ranks in self.slot_ranks.values())
-        size = width * (14 * ranks + rows * (1 + self.head_grid**2))
+        size = width * (14 * ranks + rows * (1 + pooled_count(self.head_grid)))
         require(size <= MAX_PARAMETERS, f"the config declares about {size} parameters; the limit is {MAX_PARAMETERS}")
 
     @classmethod
@@ -218,12 +220,12 @@ class NHLoraConfig(AdapterRecord):
         return {name: getattr(self, name) for name in option_types()}
 
     @property
-    def head_grid(self) -> int:
+    def head_grid(self) -> int | None:
         """Side of the grid of pooled patches that the head reads; 0 when it reads the final token alone."""
         return self.prefix_grid if self.prefix_features and HEADS[self.head].reads_patches else 0
 
     def head_settings(self, width: int) -> HeadSettings:
-        return HeadSettings(width, self.head_grid, self.shrinkage, self.prefix_gain, self.reject_rate)
+        return HeadSettings(width, pooled_count(self.head_grid), self.shrinkage, self.prefix_gain, self.reject_rate)
 
 
 def option_types() -> dict[str, Any]:

@@ -15,7 +15,7 @@ from transformers.modeling_outputs import ImageClassifierOutput
 from nhlora_hf.backbones.base import Backbone
 from nhlora_hf.backbones.registry import backbone_of, without_wrappers
 from nhlora_hf.errors import NHLoraError, require
-from nhlora_hf.heads.features import pool_patches
+from nhlora_hf.heads.features import pool_patches, pooled_count, pooled_depths, run_blocks
 from nhlora_hf.tuner.config import NHLoraConfig
 from nhlora_hf.tuner.fingerprint import require_own_weights
 from nhlora_hf.tuner.router import pool
@@ -48,7 +48,7 @@ class AdaptedForward:
         name = head.active_adapters[0]
         config = self.model.peft_config[name]
         if hidden is not None:
-            return vars(encode(self.backbone, config, hidden))
+            return vars(encode_cached(self.backbone, config, hidden))
         if pixel_values is None:
             raise NHLoraError("pass pixel_values")
         if labels is not None and (not config.classes or (self.model.training and torch.is_grad_enabled())):
@@ -60,13 +60,13 @@ class AdaptedForward:
         wants = {key: options.get(key, getattr(self.model.config, key)) for key in _STOCK_OUTPUTS}
         if any(wants.values()) or any(options.get(key) is not None for key in _STOCK_INPUTS):
             outputs = self.backbone.stock_forward(pixel_values, **options | {"output_hidden_states": True})
-            hidden, token = outputs.hidden_states[config.layers_to_transform[0]], self.backbone.stock_token(outputs)
+            token, depth = self.backbone.stock_token(outputs), config.layers_to_transform[0]
+            patches = pool_patches(self.backbone, outputs.hidden_states, depth, pixel_values.shape[2], config.head_grid)
             states, attentions = outputs.hidden_states if wants["output_hidden_states"] else None, outputs.attentions
         else:
-            hidden = run_frozen_blocks(self.backbone, config, pixel_values)
+            patches, hidden = run_frozen_blocks(self.backbone, config, pixel_values)
             token = encode(self.backbone, config, hidden).token
-        patches = pool_patches(self.backbone.patches(hidden, pixel_values.shape[2]), config.head_grid)
-        logits = head(torch.cat([F.normalize(token.float(), dim=1), patches], dim=1))
+        logits = head(torch.cat([F.normalize(token.float(), dim=1), patches.flatten(1)], dim=1))
         loss = None if labels is None else F.cross_entropy(logits, labels)
         result = ImageClassifierOutput(loss=loss, logits=logits, hidden_states=states, attentions=attentions)
         return result.to_tuple() if options.get("return_dict") is False else result
@@ -102,9 +102,16 @@ class Encoding:
     pooled: Tensor  # [B, adapted blocks, d]: each router's input
 
 
-def run_frozen_blocks(backbone: Backbone, config: NHLoraConfig, pixel_values: Tensor) -> Tensor:
-    """The tokens that enter the first adapted block. No learning ever changes them."""
-    return backbone.through(backbone.embed(pixel_values), 0, min(config.layers_to_transform or [0]))
+def run_frozen_blocks(backbone: Backbone, config: NHLoraConfig, pixel_values: Tensor) -> tuple[Tensor, Tensor]:
+    """The pooled patches, and the tokens that enter the first adapted block. No learning ever changes either."""
+    depth = min(config.layers_to_transform or [0])
+    states = run_blocks(backbone, pixel_values, pooled_depths(depth))
+    return pool_patches(backbone, states, depth, pixel_values.shape[2], config.head_grid), states[depth]
+
+
+def encode_cached(backbone: Backbone, config: NHLoraConfig, hidden: Tensor) -> Encoding:
+    """`hidden` is what `Adapter.frozen_blocks` gave, so it starts with the pooled patches."""
+    return encode(backbone, config, hidden[:, pooled_count(config.head_grid) :].to(backbone.encoder.dtype).contiguous())
 
 
 def encode(backbone: Backbone, config: NHLoraConfig, hidden: Tensor) -> Encoding:

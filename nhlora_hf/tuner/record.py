@@ -18,6 +18,7 @@ from nhlora_hf.locations import locate_base
 from nhlora_hf.tuner.state import ContinualState, StateSource
 
 FORMAT_VERSION = 2
+FORMAT_1_GRID = 2  # its default `prefix_grid`, and the only one of its other methods
 
 
 @dataclass(kw_only=True)

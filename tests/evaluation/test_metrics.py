@@ -2,7 +2,8 @@ import pytest
 from sklearn.metrics import balanced_accuracy_score, precision_recall_fscore_support
 
 from nhlora_hf.evaluation.class_report import class_report, got_worse
-from nhlora_hf.evaluation.metrics import METRICS, summarise
+from nhlora_hf.evaluation.metrics import METRICS
+from nhlora_hf.results import summarise
 
 MATRIX = [[0.8], [0.9, 0.7], [0.6, 0.75, 0.5]]
 BY_HAND = {

@@ -87,7 +87,7 @@ def test_it_resumes_to_the_same_result(trained, base, tmp_path):
     model = make(name, base)
     crash = Crash(3 if name in ("joint", "ranpac") else 6)
     trainer = tiny.trainer(model, tmp_path, [crash], **TRAINING)
-    if name == "simplecil":  # it takes no step, so it can only stop between tasks
+    if name in ("simplecil", "linear_probe"):  # it takes no step, so it can only stop between tasks
         trainer.train_task(stream()[0])
     else:
         with pytest.raises(KeyboardInterrupt):

@@ -15,6 +15,7 @@ from unittest import mock
 import torch
 import torchgen
 import yaml
+from accelerate.state import AcceleratorState
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device
@@ -178,4 +179,7 @@ class PretendDevice(TorchFunctionMode):
 def pretend_mps():
     """Within it, `.to("mps")` works, and `Trainer` picks that device unless `use_cpu` is set."""
     with mock.patch.dict(os.environ, ACCELERATE_TORCH_DEVICE="mps"), PretendDevice() as device:
-        yield device
+        try:
+            yield device
+        finally:
+            AcceleratorState._reset_state(reset_partial_state=True)  # it would remember the device

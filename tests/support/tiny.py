@@ -137,7 +137,7 @@ VIEWS = {"r": 2, "projector_width": 16, "projector_warmup": 1}
 BUFFERED = VIEWS | {"buffer_size": 10}
 REPRESENTATION = dict.fromkeys(["ssl_finetune", "cassle", "si", "pnn"], VIEWS)
 REPRESENTATION |= dict.fromkeys(["co2l", "lump", "der"], BUFFERED)
-METHODS = BASELINES | REPRESENTATION
+METHODS = BASELINES | REPRESENTATION | {"linear_probe": {}}
 
 
 def method(name, model=None, **options):

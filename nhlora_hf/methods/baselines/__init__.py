@@ -4,6 +4,7 @@ from nhlora_hf.methods.baselines.cl_lora import CLLora
 from nhlora_hf.methods.baselines.coda_prompt import CodaPrompt
 from nhlora_hf.methods.baselines.joint import Joint
 from nhlora_hf.methods.baselines.l2p import L2P
+from nhlora_hf.methods.baselines.linear_probe import LinearProbe
 from nhlora_hf.methods.baselines.lora import Lora
 from nhlora_hf.methods.baselines.ranpac import RanPAC
 from nhlora_hf.methods.baselines.simplecil import SimpleCIL
@@ -16,3 +17,4 @@ register_method("coda_prompt", CodaPrompt)
 register_method("cl_lora", CLLora)
 register_method("lora", Lora)
 register_method("joint", Joint)
+register_method("linear_probe", LinearProbe)

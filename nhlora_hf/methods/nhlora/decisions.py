@@ -67,9 +67,18 @@ def gather_evidence(
 
 
 def decide(
-    config: NHLoraConfig, signals: list[float], nearest: int | None, ranks: list[int], outgrown: bool
+    config: NHLoraConfig,
+    signals: list[float],
+    nearest: int | None,
+    ranks: list[int],
+    outgrown: bool,
+    guessed: bool = False,
 ) -> Decision:
-    """`outgrown`: the task is far larger than all that the core has seen, so protecting the core would be wrong."""
+    """`outgrown`: the task is far larger than all that the core has seen, so protecting the core would be wrong.
+
+    `guessed`: its labels are guesses at known classes. However many, they must leave the known images' features alone,
+    so a new domain gets a slot of its own, and the core stays.
+    """
     novel, conflict, rank, consolidation, gate = signals
     budget = math.floor(config.r_min + (config.r_max - config.r_min) * rank + 0.5) if config.dynamic_rank else config.r
     named = {
@@ -84,10 +93,11 @@ def decide(
 
     high = {"always_open": (1, 1), "novelty_only": (novel, novel), "conflict_only": (conflict, conflict)}
     novel, conflict = high.get(config.policy, (novel, conflict))
-    action = ACTIONS[novel >= 0.5, conflict >= 0.5]
+    action = ACTIONS[novel >= 0.5, conflict >= 0.5 or (guessed and novel >= 0.5)]
     if action == OPEN and (len(ranks) >= config.max_slots or config.policy == "never_open"):
         action = EXPAND
-    core = action in (REUSE, FREEZE) or outgrown or not config.protect_shared_core
+    only_core = action == FREEZE or (action == REUSE and not config.reuse_trains_slot)
+    core = only_core or not config.protect_shared_core or ((action == REUSE or outgrown) and not guessed)
     held = ranks[nearest]
     if action == OPEN and config.copy_nearest_slot:
         return Decision(action, len(ranks), nearest, max(budget - held, 0), core, named)

@@ -55,10 +55,12 @@ def make_plan(
     priors = torch.stack([item.priors(config) for item in evidence]).to(adapter.device)
     plan = Plan(known, warm, summary.inputs, evidence, description, priors)
 
+    guessed = unlabeled and bool(config.classes)
+
     def decide_all() -> list[Decision]:
         blocks = zip(plan.signals(state).tolist(), evidence, adapter.banks, state.blocks, summary.inputs, strict=True)
         return [
-            decide(config, signals, item.nearest, bank.ranks, inputs.images > 2 * block.core_images)
+            decide(config, signals, item.nearest, bank.ranks, inputs.images > 2 * block.core_images, guessed)
             for signals, item, bank, block, inputs in blocks
         ]
 

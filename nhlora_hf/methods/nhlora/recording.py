@@ -17,6 +17,8 @@ from nhlora_hf.methods.nhlora.task_state import Teacher
 from nhlora_hf.tuner.adapter import Adapter
 from nhlora_hf.tuner.log import SlotsRecord
 
+HEAD_EFFORT = "effort is head"
+
 
 def record_task(
     adapter: Adapter, cache: FeatureCache, rows: Tensor, teacher: Teacher | None = None, drift: Drift | None = None
@@ -48,7 +50,12 @@ def record_inputs(growths: list[Growth], plan: Plan, sample: Sample) -> list[Ten
 
 
 def store_classes(
-    adapter: Adapter, state: LearningState, new: NewClasses, routing: list[Tensor], trained_rows: Tensor | None = None
+    adapter: Adapter,
+    state: LearningState,
+    new: NewClasses,
+    routing: list[Tensor],
+    head_only: str | None,
+    trained_rows: Tensor | None = None,
 ) -> None:
     head, rows, counts = adapter.head, new.rows, new.statistics.counts
     if head.trains_rows:
@@ -59,7 +66,7 @@ def store_classes(
     share = (counts / (counts + state.statistics.counts[rows]))[:, None]
     for block, own in zip(state.blocks, routing, strict=True):
         block.routing[rows] = block.routing[rows].lerp(own, share)
-    teach_head(head, state.statistics, state.confidence, new)
+    teach_head(head, state.statistics, state.confidence, new, weighs=head_only != HEAD_EFFORT)
 
 
 def slot_records(adapter: Adapter, state: LearningState, new: NewClasses, routing: list[Tensor]) -> list[SlotsRecord]:

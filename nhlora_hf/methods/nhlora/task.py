@@ -22,7 +22,7 @@ from nhlora_hf.methods.nhlora.hindsight import review_plan, teach_planner
 from nhlora_hf.methods.nhlora.history import SIGNALS
 from nhlora_hf.methods.nhlora.objective import RATES, Objective, loss_weights, training_head
 from nhlora_hf.methods.nhlora.plan import make_plan
-from nhlora_hf.methods.nhlora.recording import record_inputs, record_task, slot_records, store_classes
+from nhlora_hf.methods.nhlora.recording import HEAD_EFFORT, record_inputs, record_task, slot_records, store_classes
 from nhlora_hf.methods.nhlora.sensing import encode_sample, summarise_task, warm_up
 from nhlora_hf.methods.nhlora.state import LearningState, commit_state, read_state
 from nhlora_hf.methods.nhlora.task_state import NHLoraTask, Teacher
@@ -41,7 +41,7 @@ def begin_task(adapter: Adapter, task: Task, settings: TaskSettings) -> NHLoraTa
     rows = guess_rows(adapter, cache) if task.unlabeled else admit_classes(adapter, state, task, cache)
     others = (state.statistics.counts > 0).index_fill(0, rows if config.classes else rows[:0], False)
     too_little = _why_too_little(config, len(cache), len(rows) + int(others.sum())) if config.classes else None
-    head_only = _why_not_allowed(config, state) or too_little
+    head_only = HEAD_EFFORT if settings.effort == "head" else _why_not_allowed(config, state) or too_little
     require(
         not (task.unlabeled and head_only), f"cannot learn without labels, as the adapter would not train: {head_only}"
     )
@@ -50,7 +50,7 @@ def begin_task(adapter: Adapter, task: Task, settings: TaskSettings) -> NHLoraTa
     if head_only:
         for bank in adapter.banks:
             bank.let_learn(core=False)
-    if too_little or (head_only and not adapter.head.trains_rows):
+    if too_little or head_only == HEAD_EFFORT or (head_only and not adapter.head.trains_rows):
         adapter.head.grow(state.statistics.means[len(adapter.head.weight) :])
         return current
 
@@ -84,9 +84,11 @@ def end_task(adapter: Adapter, current: NHLoraTask, entry: dict[str, Any]) -> No
     else:
         # Damp: keep a share of each change, and only the ranks that stayed on.
         trusted = trust(len(cache.classes), plan.warm_up.error_rate)
+        labelled = int(state.statistics.counts.sum())
+        images = min(len(cache), labelled) if current.task.unlabeled and labelled else len(cache)
         gates = plan.signals(state)[:, SIGNALS.index("gate")]
         for growth, gate, mask in zip(current.growths, gates, current.objective.release_routers(), strict=True):
-            growth.settle(gate, mask, len(cache), config, trusted)
+            growth.settle(gate, mask, images, config, trusted)
         indices = cache.balanced_sample(config.warmup_images)
         usage = record_inputs(current.growths, plan, encode_sample(adapter, cache, indices))
         exposures = [growth.exposure() for growth in current.growths]
@@ -110,7 +112,9 @@ def end_task(adapter: Adapter, current: NHLoraTask, entry: dict[str, Any]) -> No
     if current.task.unlabeled:
         discount_shift(adapter, state, new)
     else:
-        store_classes(adapter, state, new, routing, current.objective.rows if current.trains else None)
+        store_classes(
+            adapter, state, new, routing, current.head_only, current.objective.rows if current.trains else None
+        )
     adapter.advance()
     state.log.append(entry | {"unlabeled": current.task.unlabeled, "replace": current.task.replace})
     state.log[-1]["slots"] = slot_records(adapter, state, new, routing)
@@ -120,7 +124,7 @@ def end_task(adapter: Adapter, current: NHLoraTask, entry: dict[str, Any]) -> No
 def absorb(adapter: Adapter, cache: FeatureCache, note: dict[str, Any]) -> None:
     """Add more images of the last task's classes to the head, without training. `note` joins its log entry."""
     state = read_state(adapter)
-    store_classes(adapter, state, *record_task(adapter, cache, assign_rows(adapter, cache)))
+    store_classes(adapter, state, *record_task(adapter, cache, assign_rows(adapter, cache)), state.log[-1]["head_only"])
     state.log[-1] = state.log[-1] | note | {"images": state.log[-1]["images"] + len(cache)}
     commit_state(adapter, state)
 

@@ -10,12 +10,11 @@ from sklearn.linear_model import Ridge
 from transformers import TrainerCallback
 
 from nhlora_hf import NHLoraError
-from nhlora_hf.heads.token_heads import ClassMeans, TaskHead
+from nhlora_hf.heads.token_heads import ClassMeans, TaskHead, TrainedTask
 from nhlora_hf.methods.base import Inputs
 from nhlora_hf.methods.baselines.cl_lora import importance
 from nhlora_hf.methods.baselines.coda_prompt import Components
 from nhlora_hf.methods.baselines.ranpac import RIDGES, Bottleneck, RidgeHead, best_ridge
-from nhlora_hf.methods.nhlora.decisions import Evidence
 from tests.support import tiny
 
 close = torch.testing.assert_close
@@ -23,7 +22,7 @@ close = torch.testing.assert_close
 
 def teach(head, tokens, labels, rows):
     head.add_classes(sum(row >= len(head.weight) for row in rows))
-    head.learn(Evidence(torch.tensor(rows), torch.as_tensor(labels), torch.as_tensor(tokens), None))
+    head.learn(TrainedTask(torch.tensor(rows), torch.as_tensor(labels), torch.as_tensor(tokens), None))
 
 
 def inputs_of(method):

@@ -15,7 +15,7 @@ RED = names("red", 8)
 
 def learn(folder, tasks, **options):
     """Returns the model and its last log entry, once it has survived saving, loading and one more task."""
-    model = tiny.adapted(**options)
+    model = tiny.adapted(prefix_grid=2, **options)  # the synthetic classes differ in their layout
     entry = tiny.trainer(model, folder / "run").train_stream(tasks)["tasks"][-1]
     loaded = PeftModel.from_pretrained(tiny.backbone(), folder / f"run/task-00{len(tasks)}")
     assert torch.equal(tiny.logits(loaded), tiny.logits(model))
@@ -112,7 +112,7 @@ def test_old_classes_follow_the_whole_drift_of_a_merged_slot_and_none_of_another
 
 
 def test_a_redundant_slot_that_no_class_needs_is_pruned(tmp_path):
-    _, entry = learn(tmp_path, taught_wrongly_then_rightly(48))
+    _, entry = learn(tmp_path, taught_wrongly_then_rightly(48), merge_stability=1.0)
     assert (kept(entry), ranks(entry)) == (["prune"] * 2, [[2], [2]])
 
 
@@ -156,7 +156,7 @@ def test_two_classes_keep_a_quarter_of_their_change_unless_they_were_confused(tm
     banks = {}
     for damping in (True, False):
         model = tiny.adapted(damping=damping)
-        tiny.trainer(model, tmp_path / str(damping)).train_task(task(names("red", 2), 40, noise=noise))
+        tiny.trainer(model, tmp_path / str(damping)).train_task(task(["red 0", "blue 0"], 40, noise=noise))
         banks[damping] = Adapter(model).banks[0].slot(0)[0][1]
     assert banks[False].abs().max() > 1e-3
     torch.testing.assert_close(banks[True], banks[False] * share)

@@ -1,0 +1,9 @@
+# Crops around the defects of DeepPCB: the classes differ in a few pixels.
+# Pass --dataset, built as docs/results.md says.
+dataset: pcb_defects
+num_tasks: 3
+class_order_seed: 1993
+max_train_per_class: 60
+max_eval_per_class: 30
+base_model: facebook/dinov2-small
+image_size: 224

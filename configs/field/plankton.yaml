@@ -1,0 +1,9 @@
+# The National Data Science Bowl's plankton: many classes of few, tiny images.
+# Pass --dataset, built as docs/results.md says.
+dataset: plankton
+num_tasks: 5
+class_order_seed: 1993
+max_train_per_class: 25
+max_eval_per_class: 15
+base_model: facebook/dinov2-small
+image_size: 224

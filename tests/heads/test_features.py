@@ -1,0 +1,77 @@
+"""The pooled patches, against transformers' own hidden states; and the effort that trains only the head."""
+
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers import ViTModel
+
+from nhlora_hf import Classifier, NHLoraError
+from nhlora_hf.tuner.adapter import Adapter
+from tests.support import tiny
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(4, 4), (5, 3), (8, 8), (1, 2)])
+@torch.no_grad()
+def test_the_head_reads_the_whole_and_the_middle_at_two_depths(rows, columns):
+    bare, pixels = tiny.backbone(num_hidden_layers=6), torch.randn(2, 3, 4 * rows, 4 * columns)
+    states, expected = bare(pixels, interpolate_pos_encoding=True, output_hidden_states=True).hidden_states, []
+    for depth in (2, 4):
+        patches = F.layer_norm(states[depth][:, 1:], (32,)).unflatten(1, (rows, columns))
+        eighths = patches.repeat_interleave(8, dim=1).repeat_interleave(8, dim=2)
+        middle = eighths[:, 3 * rows : 5 * rows, 3 * columns : 5 * columns]
+        expected += [patches.mean(dim=(1, 2)), middle.mean(dim=(1, 2))]
+    adapter = Adapter(tiny.adapted(bare, layers_to_transform=[4, 5]))
+    found = adapter.patch_features(adapter.frozen_blocks(pixels), 4 * rows)
+    torch.testing.assert_close(found, torch.cat(expected, dim=1), atol=1e-5, rtol=1e-4)
+
+
+def test_under_head_effort_nothing_trains_and_the_order_of_the_classes_changes_no_answer(base, tmp_path):
+    names = [*tiny.names("red", 3), *tiny.names("blue", 3)]
+    probes, rankings = [image for name in names for image in tiny.images(name, 10, "probe", 120)], []
+    for order, rounds in enumerate([[names], [names[4:], names[:1], names[1:4]]]):
+        classifier = Classifier.create(base)
+        for number, classes in enumerate(rounds):
+            entry = classifier.learn(tiny.dataset(classes, 20, noise=120), tmp_path / f"{order}{number}", effort="head")
+            assert entry["head_only"] == "effort is head"
+        assert not any(tensor.any() for key, tensor in tiny.tensors(classifier.model).items() if "_B" in key)
+        rankings.append([[label for label, _ in answer.top] for answer in classifier.predict(probes, top_k=3)])
+    assert rankings[0] == rankings[1]
+
+
+def test_head_effort_takes_each_image_through_each_block_once(tmp_path):
+    model, seen = tiny.adapted(), []
+    for block in Adapter(model).backbone.blocks:
+        block.mlp.register_forward_hook(lambda module, inputs, outputs: seen.append(len(outputs)))
+    tiny.trainer(model, tmp_path, effort="head").train_task(tiny.task(tiny.names("red"), tested=0))
+    assert sum(seen) == 3 * 48 + 1  # one image first shows how large the cache would be
+
+
+def test_effort_is_chosen_for_each_round(run, cli, tmp_path):
+    photos = tiny.write_folder(tmp_path / "photos", tiny.names("green"))
+    outcome = cli("learn", photos, "--adapter", run, "--effort", "head", "--output_dir", tmp_path / "v2")
+    assert outcome.status == 0 and "effort is head" in outcome.out
+    before, after = (tiny.tensors(Classifier.load(folder).model) for folder in (run, tmp_path / "v2"))
+    assert all(key.startswith("classifier.") for key in tiny.differing(before, after))
+    assert "unknown effort 'most'" in cli("learn", photos, "--effort", "most", "--output_dir", tmp_path / "v3").err
+    with pytest.raises(NHLoraError, match="effort is for NH-LoRA"):
+        tiny.trainer(tiny.method("lora"), tmp_path / "lora", effort="head").train_task(tiny.stream()[0])
+
+
+@pytest.mark.parametrize("name", ["nhlora", "simplecil"])
+def test_a_run_that_began_with_format_1s_grid_goes_on_with_it(base, tmp_path, name):
+    def model(**options):
+        options |= {} if name == "nhlora" else {"head": "calibrated"}
+        return tiny.method(name, ViTModel.from_pretrained(base, add_pooling_layer=False), **options)
+
+    whole, resumed, tasks = model(prefix_grid=2), model(), tiny.stream()[:2]
+    tiny.trainer(whole, tmp_path / "whole").train_stream(tasks)
+    tiny.trainer(model(prefix_grid=2), tmp_path / "run").train_task(tasks[0])
+    if name == "simplecil":  # format 1 had no such option
+        results = json.loads((tmp_path / "run/results.json").read_bytes())
+        del results["config"]["method_args"]["prefix_grid"]
+        (tmp_path / "run/results.json").write_text(json.dumps(results))
+    tiny.trainer(resumed, tmp_path / "run", resume=True).train_stream(tasks)
+    assert torch.equal(tiny.logits(resumed), tiny.logits(whole))
+    assert torch.equal(tiny.logits(Classifier.load(tmp_path / "run").model), tiny.logits(whole))
