@@ -31,10 +31,11 @@ def consolidate(
         return encode_sample(adapter, current.cache, indices[:PROBE_IMAGES]).features[:, : adapter.backbone.width]
 
     config, known, blocks, events = adapter.config, current.state.statistics.counts > 0, [], []
+    guessed = current.task.unlabeled and bool(config.classes)  # such a slot must not reach the known images
     for growth, used, exposure in zip(current.growths, usage, exposures, strict=True):
         flagged, slot = growth.decision.signals["consolidation"] >= 0.5, growth.decision.slot
         blocks.append(Consolidation(config, growth.bank, growth.block, known, used.tolist(), growth.stability, flagged))
-        if config.merge_same_domain and slot is not None and (event := blocks[-1].fold_back(slot)):
+        if config.merge_same_domain and not guessed and slot is not None and (event := blocks[-1].fold_back(slot)):
             events.append(event)
             exposure.clamp_(min=growth.block.routing[:, event["into"]])
     if not (current.task.unlabeled or current.state.served_unlabeled):  # the other changes need the routing's veto
