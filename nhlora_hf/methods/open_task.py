@@ -126,6 +126,13 @@ class OpenTask:
             for weight, gradient in accumulated.items():
                 weight.grad = gradient
 
+    def before_step(self, batch: dict[str, Tensor]) -> None:
+        """Does nothing, as `loss` takes any step of the method's own. Loops written for version 0.1 may call it."""
+
+    def step_state(self) -> dict[str, Tensor]:
+        """What changes from step to step without being a weight. A checkpoint saves it, and restores it in place."""
+        return self._current.step_state if self._current else {}
+
     def mean_losses(self, reset: bool = True) -> dict[str, float]:
         """Each term's mean since the last reset. Raises if one is not finite. Call it in every process.
 

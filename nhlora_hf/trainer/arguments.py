@@ -7,13 +7,10 @@ from typing import Any, Self
 
 from transformers import TrainingArguments
 
-from nhlora_hf.data.streams import Task
-from nhlora_hf.data.training_items import Transform
 from nhlora_hf.errors import require, require_known
 from nhlora_hf.evaluation.probes import PROBES
 from nhlora_hf.fields import check_range
 from nhlora_hf.methods.interface import EFFORTS
-from nhlora_hf.methods.open_task import OpenTask, begin_task
 
 logger = logging.getLogger(__name__)
 
@@ -66,8 +63,8 @@ class ContinualArguments(TrainingArguments):
         max_grad_norm: 0 leaves gradients unclipped.
         logging_steps: Each term of the loss goes to `report_to` by name, and to the terminal under `disable_tqdm`.
         save_strategy: When to save a checkpoint within a task. Every finished task is saved in any case.
-        effort: Under `head`, no adapter trains: the head alone learns, from one pass over the images. Under `auto`,
-            the planner decides what trains.
+        effort: Under `head`, the head alone learns, from one pass over the images. Under `auto`, the planner decides
+            what trains. Only NH-LoRA takes it.
         resume: Continue the run in `output_dir`, or start it if there is none.
         prefix_cache_gb: Memory for the frozen blocks' output on one task, and as much again for the test sets. A task
             that needs more, or is augmented, computes it at each step.
@@ -153,20 +150,10 @@ def use_one_gpu(args: TrainingArguments) -> None:
         args._n_gpu = 1
 
 
-def begin_with(
-    args: TrainingArguments, model: Any, task: Task, processor: Any, transform: Transform | None
-) -> OpenTask:
-    """`begin_task`, as a trainer's arguments ask for it."""
+def task_options(args: TrainingArguments) -> dict[str, Any]:
+    """The keywords of `begin_task` that a trainer's arguments decide."""
     # Sensing takes gradients, so it must fit wherever a training step does.
     batch_size = min(args.per_device_train_batch_size, args.per_device_eval_batch_size)
-    budget, effort = getattr(args, "prefix_cache_gb", 0), getattr(args, "effort", "auto")
-    return begin_task(
-        model,
-        task,
-        processor,
-        seed=args.seed,
-        batch_size=batch_size,
-        prefix_cache_gb=budget,
-        transform=transform,
-        effort=effort,
-    )
+    options = {"seed": args.seed, "batch_size": batch_size, "prefix_cache_gb": getattr(args, "prefix_cache_gb", 0)}
+    effort = getattr(args, "effort", "auto")
+    return options if effort == "auto" else options | {"effort": effort}  # a callback's own `begin` may not take it

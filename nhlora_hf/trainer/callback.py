@@ -1,14 +1,14 @@
 """Events at the two ends of a task."""
 
-import weakref
 from typing import Any
 
 from transformers import TrainerCallback
 
 from nhlora_hf.data.streams import Task
 from nhlora_hf.errors import require
-from nhlora_hf.methods.open_task import end_task
-from nhlora_hf.trainer.arguments import begin_with
+from nhlora_hf.methods.base import Method
+from nhlora_hf.methods.open_task import begin_task, end_task
+from nhlora_hf.trainer.arguments import task_options
 from nhlora_hf.trainer.checkpoints import CheckpointingTrainer
 from nhlora_hf.trainer.stock import take_over
 from nhlora_hf.tuner.forward import NO_OPEN_TASK
@@ -51,7 +51,12 @@ class NHLoraCallback(ContinualCallback):
         trainer: A stock `Trainer`, whose model has an NH-LoRA adapter.
         class_names: The name of each label, by its number. By default they are the data set's, or else the `id2label`
             that the base model was loaded with. A name that the adapter knows is the same class again.
+
+    Attributes:
+        lesson: Under `ContinualTrainer`, what `begin_task` returned for the latest task.
     """
+
+    begin, end = staticmethod(begin_task), staticmethod(end_task)
 
     def __init__(self, trainer: Any = None, class_names: list[str] | None = None) -> None:
         require(trainer is not None or class_names is None, "class_names is for a stock Trainer; pass that too")
@@ -63,9 +68,10 @@ class NHLoraCallback(ContinualCallback):
         require(hasattr(kwargs["model"], "open_task"), NO_OPEN_TASK)
 
     def on_task_begin(self, args: Any, state: Any, control: Any, *, model: Any, task: Task, **kwargs: Any) -> None:
-        self.lesson = weakref.proxy(
-            begin_with(args, model, task, kwargs["processing_class"], kwargs["train_transform"])
-        )
+        processor, transform = kwargs["processing_class"], kwargs["train_transform"]
+        self.lesson = self.begin(model, task, processor, transform=transform, **task_options(args))
 
     def on_task_end(self, args: Any, state: Any, control: Any, *, model: Any, task: Task, **kwargs: Any) -> None:
-        end_task(model.open_task)
+        self.end(self.lesson)
+        if isinstance(model, Method):
+            del self.lesson  # its snapshot may hold images that the method has since dropped

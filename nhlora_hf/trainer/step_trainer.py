@@ -62,7 +62,7 @@ class StepTrainer(Trainer):
 
     def _trainable(self) -> dict[str, Tensor]:
         weights = {name: weight.detach() for name, weight in self.model.named_parameters() if weight.requires_grad}
-        return weights | self._open_task.state.step_state
+        return weights | self._open_task.step_state()
 
     def _save_trainable(self, folder: Path) -> None:
         self._open_task.mean_losses(reset=False)

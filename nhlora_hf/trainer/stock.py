@@ -22,8 +22,8 @@ from nhlora_hf.data.training_items import TrainingItems
 from nhlora_hf.errors import require
 from nhlora_hf.methods.nhlora.method import NHLora
 from nhlora_hf.methods.nhlora.objective import training_logits
-from nhlora_hf.methods.open_task import end_task
-from nhlora_hf.trainer.arguments import begin_with, refuse_unsupported, use_one_gpu
+from nhlora_hf.methods.open_task import begin_task, end_task
+from nhlora_hf.trainer.arguments import refuse_unsupported, task_options, use_one_gpu
 from nhlora_hf.trainer.step_trainer import StepTrainer
 
 logger = logging.getLogger(__name__)
@@ -53,7 +53,8 @@ class OneTaskTrainer(StepTrainer):
         examples = CollatedExamples.read(*self._readable(self.train_dataset), self._label_names(self.train_dataset))
         if set(examples.classes) <= set(NHLora(self.model).classes):
             logger.warning("the adapter already knows every class of this task; if they are new, give class_names")
-        opened = begin_with(self.args, self.model, Task(examples), None, copy.copy)  # a transform, as the views vary
+        # Any transform turns the cache off, as it must be while the views vary.
+        opened = begin_task(self.model, Task(examples), None, transform=copy.copy, **task_options(self.args))
         try:
             output = TrainOutput(0, 0.0, {})
             if opened.trains:
@@ -75,10 +76,11 @@ class OneTaskTrainer(StepTrainer):
         return dataset, self._get_collator_with_removed_columns(self.data_collator)
 
     def _label_names(self, dataset: Any) -> dict[int, str]:
-        features = getattr(dataset, "features", None) or {}
-        own = getattr(features.get("labels", features.get("label")), "names", None) or getattr(dataset, "classes", None)
-        names = self._class_names or own
-        return dict(enumerate(names)) if names else NHLora(self.model).model.forward.base_labels[0]
+        features = getattr(dataset, "features", None)
+        column = features.get("labels", features.get("label")) if isinstance(features, dict) else None
+        sources = self._class_names, getattr(column, "names", None), getattr(dataset, "classes", None)
+        names = next((names for names in sources if names is not None), None)  # each may be an array
+        return NHLora(self.model).model.forward.base_labels[0] if names is None else dict(enumerate(names))
 
     def _get_dataloader(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         """Labels are numbered as the logits are, so that `compute_metrics` can compare them."""

@@ -1,4 +1,4 @@
-"""Folders that a release wrote open whole, answer as they did, and learn on."""
+"""Folders that a release wrote open whole, answer as they did, and learn on. Programs written for it still run."""
 
 import json
 import shutil
@@ -9,7 +9,7 @@ import torch
 from peft import AutoPeftModel
 from safetensors.torch import load_file
 
-from nhlora_hf import Classifier
+from nhlora_hf import Classifier, NHLoraCallback, begin_task, end_task
 from tests.released import write
 from tests.support import tiny
 
@@ -80,3 +80,24 @@ def test_a_run_that_stopped_after_its_first_task_resumes(answers, cli, kind):
     assert resumed["status"] == "finished" and resumed["tasks"][0] == finished["tasks"][0]
     assert resumed["final_accuracy"] == pytest.approx(finished["final_accuracy"], abs=0.1)
     assert cli("report", kind, "--output_dir", "report").status == 0
+
+
+def test_a_callback_may_replace_both_ends_and_read_its_lesson_afterwards(tmp_path):
+    seen = []
+
+    class Own(NHLoraCallback):
+        def begin(self, model, task, processor, *, seed, batch_size, prefix_cache_gb, transform):
+            lesson = begin_task(model, task, processor)
+            lesson.before_step({})
+            seen.append(lesson.step_state())
+            return lesson
+
+        def end(self, lesson):
+            end_task(lesson=lesson)
+            seen.append("ended")
+
+    model, callback = tiny.adapted(), Own()
+    tiny.trainer(model, tmp_path, [callback]).train_task(tiny.stream()[0])
+    assert seen == [{}, "ended"] and callback.lesson.trains
+    callback.lesson.abandon()
+    assert model.active_peft_config.classes == []
