@@ -1,11 +1,13 @@
 """A `Trainer`'s data set and collator as `Examples`. The user's own transforms make the pixel values."""
 
 import hashlib
+import random
 from collections.abc import Callable, Iterator, Sequence, Sized
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +16,21 @@ from nhlora_hf.data.examples import Examples
 from nhlora_hf.errors import require
 
 UNLEARNT = -100  # cross-entropy ignores it, and no prediction equals it
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Transforms draw from all three generators: torchvision's from torch's, timm's from Python's and NumPy's."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            random.seed(seed)
+            np.random.seed(seed)
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 class _Batches(Sequence[dict[str, Tensor]]):
@@ -26,9 +43,7 @@ class _Batches(Sequence[dict[str, Tensor]]):
         return len(self.dataset)
 
     def __getitem__(self, index: Any) -> Any:
-        with torch.random.fork_rng(devices=[], enabled=self.fixed):
-            if self.fixed:
-                torch.default_generator.manual_seed(index)
+        with _seeded(index) if self.fixed else nullcontext():
             return self.collate([self.dataset[index]])
 
 
@@ -76,7 +91,8 @@ def with_renumbered_labels(collate: Any, names: dict[int, str], classes: list[st
     batch = collate(items)
     if "labels" in batch:
         position = {name: index for index, name in enumerate(classes)}
-        batch["labels"] = torch.tensor([position.get(_name(names, n), UNLEARNT) for n in batch["labels"].tolist()])
+        labels = batch["labels"].flatten().tolist()
+        batch["labels"] = torch.tensor([position.get(_name(names, label), UNLEARNT) for label in labels])
     return batch
 
 

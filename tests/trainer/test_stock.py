@@ -1,16 +1,19 @@
 """transformers' own `Trainer`, used as PEFT's image-classification tutorial uses it."""
 
 import gc
+import random
 import weakref
 
 import datasets
+import numpy as np
 import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file
-from transformers import Trainer, TrainerCallback, TrainingArguments, ViTForImageClassification, ViTModel
+from transformers import Trainer, TrainerCallback, TrainingArguments, ViTForImageClassification, ViTModel, set_seed
 
 from nhlora_hf import Classifier, NHLoraCallback, NHLoraError
+from nhlora_hf.data.collated import CollatedExamples
 from nhlora_hf.tuner.adapter import Adapter
 from tests.support import tiny
 
@@ -140,6 +143,37 @@ def test_plain_items_take_their_names_from_the_model_or_the_callback(tmp_path, c
     assert Adapter(model).config.classes == FIRST + SECOND and "already knows" not in caplog.text
     stock(model, tmp_path, items(SECOND)[:4]).train()
     assert "already knows every class" in caplog.text and "only the head learns: fewer than 16" in caplog.text
+
+
+def test_names_and_labels_may_be_arrays(tmp_path):
+    class Items(list):
+        features, classes = torch.zeros(2), np.array(FIRST)
+
+    model = tiny.adapted()
+    for classes, given in [(FIRST, None), (SECOND, np.array(SECOND))]:
+        items = Items({"pixel_values": row["pixel_values"], "label": [row["label"]]} for row in data(classes, 4))
+        trainer = stock(model, tmp_path, items, class_names=given)
+        trainer.train()
+    assert Adapter(model).config.classes == FIRST + SECOND
+    assert trainer.evaluate(items)["eval_accuracy"] == 1
+
+
+@pytest.mark.parametrize("library", [random, np.random, torch])
+def test_an_image_is_measured_on_one_view_whichever_generator_augments_it(library):
+    def draw():
+        return float(torch.rand(()) if library is torch else library.random())
+
+    def augment(items):
+        return {"pixel_values": torch.full((1, 3, 2, 2), draw()), "labels": torch.tensor(items)}
+
+    set_seed(7)
+    undisturbed = draw()
+    set_seed(7)
+    examples = CollatedExamples.read([0, 1], augment, {})
+    assert torch.equal(examples.image(0), examples.image(0)) and not torch.equal(examples.image(0), examples.image(1))
+    assert draw() == undisturbed
+    with examples.random_views():
+        assert not torch.equal(examples.image(0), examples.image(0))
 
 
 def test_the_model_keeps_nothing_of_the_data(tmp_path):
