@@ -295,7 +295,9 @@ class Method(nn.Module):
 
     def begin_task(self, task: Task, settings: TaskSettings) -> TaskState:
         current = admit_task(self, task, settings)
-        if weights := list(self.trainable()):
+        weights = list(self.trainable())
+        if weights or isinstance(self.head, TrainedRows):  # without steps, its rows stay as they start
+            require(weights or self.cosine, "a linear head learns only by steps: train something, or set cosine = True")
             current.objective = task_head(self, current)
         unfreeze(current, weights)
         current.separate_step = lambda hidden: self.separate_step(self.unpack(hidden))

@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import TrainerCallback, ViTModel
 
-from nhlora_hf import Classifier, NHLoraError, get_method
+from nhlora_hf import Classifier, Method, NHLoraError, get_method
 from nhlora_hf.methods.base import METHODS
 from nhlora_hf.methods.open_task import method_of
 from tests.support import tiny
@@ -131,6 +131,15 @@ def test_simplecil_with_our_head_is_nhlora_untrained(tmp_path):
         tiny.trainer(model, tmp_path / name).train_stream(tiny.stream())
     ours, theirs = (torch.nn.functional.normalize(tiny.logits(model)) for model in models.values())
     torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)
+
+
+def test_a_method_that_trains_nothing_starts_its_head_from_class_means(tmp_path):
+    class Linear(Method):
+        cosine = False
+
+    assert tiny.trainer(Method(tiny.backbone()), tmp_path / "a").train_stream(stream())["final_accuracy"] == 1
+    with pytest.raises(NHLoraError, match="a linear head learns only by steps"):
+        tiny.trainer(Linear(tiny.backbone()), tmp_path / "b").train_stream(stream())
 
 
 def test_what_a_baseline_cannot_do_is_refused(base, tmp_path, cli):
