@@ -20,6 +20,8 @@ from nhlora_hf.methods.interface import TaskSettings, TaskState
 if TYPE_CHECKING:
     from nhlora_hf.methods.base import Method
 
+NO_EFFORT = "effort is for NH-LoRA; leave it out. Of the other methods, simplecil and linear_probe never train"
+
 
 @dataclass(kw_only=True)
 class MethodTask(TaskState):
@@ -30,7 +32,7 @@ class MethodTask(TaskState):
 def admit_task(method: "Method", task: Task, settings: TaskSettings) -> MethodTask:
     require(not task.replace, "only NH-LoRA can replace what it knows of a class")
     require(not task.unlabeled, "only NH-LoRA can learn a task that is marked unlabeled")
-    require(settings.effort == "auto", "effort is for NH-LoRA; simplecil is the other method that trains nothing")
+    require(settings.effort == "auto", NO_EFFORT)
     if not method.log:
         method.reset()  # so that the run's seed, and not what came before it, decides its result
     cache, held = settings.cache(method, task.train), len(method.classes)

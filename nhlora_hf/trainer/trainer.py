@@ -19,6 +19,7 @@ from nhlora_hf.evaluation.evaluator import HeadEvaluator
 from nhlora_hf.evaluation.probe_evaluator import ProbeEvaluator
 from nhlora_hf.methods.base import Method
 from nhlora_hf.methods.interface import PROBE, last_task
+from nhlora_hf.methods.method_task import NO_EFFORT
 from nhlora_hf.methods.open_task import method_of, task_seed
 from nhlora_hf.results import SECOND_HEAD, TASK_IL
 from nhlora_hf.storage.folder import require_storable, save_model
@@ -64,15 +65,16 @@ class ContinualTrainer(CheckpointingTrainer):
             require(
                 not getattr(args, key), f"{key} works only with NH-LoRA, not with {method.run_settings()['method']}"
             )
+        require(not isinstance(method, Method) or getattr(args, "effort", "auto") == "auto", NO_EFFORT)
         require(processing_class is not None, "pass the backbone's image processor as processing_class")
-        boundary = next((item for item in callbacks or [] if isinstance(item, NHLoraCallback)), NHLoraCallback())
-        others = [item for item in callbacks or [] if item is not boundary and item is not NHLoraCallback]
+        own = next((item for item in callbacks or [] if isinstance(item, NHLoraCallback)), NHLoraCallback())
+        others = [item for item in callbacks or [] if item is not own and item is not NHLoraCallback]
         self._interruption = Interruption()
         super().__init__(
             model,
             ContinualArguments.adopt(args),
             processing_class=processing_class,
-            callbacks=[boundary, self._interruption, *others],
+            callbacks=[own, self._interruption, *others],
             **kwargs,
         )
         if self.pop_callback(ProgressCallback):

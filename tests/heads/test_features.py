@@ -57,6 +57,7 @@ def test_effort_is_chosen_for_each_round(run, cli, tmp_path):
     assert "unknown effort 'most'" in cli("learn", photos, "--effort", "most", "--output_dir", tmp_path / "v3").err
     with pytest.raises(NHLoraError, match="effort is for NH-LoRA"):
         tiny.trainer(tiny.method("lora"), tmp_path / "lora", effort="head").train_task(tiny.stream()[0])
+    assert not (tmp_path / "lora/results.json").exists()  # or the folder would resume only with the same mistake
 
 
 @pytest.mark.parametrize("name", ["nhlora", "simplecil"])
