@@ -63,4 +63,4 @@ class LinearProbe(Method):
 
     def take_shape(self, log: list[Any], tensors: dict[str, Tensor]) -> None:
         if self.head is not None:
-            extend(self.head.memory, "tokens rows", sum(entry["images"] for entry in log))
+            extend(self.head.memory, "tokens rows", len(tensors.get("head.memory.rows", ())))
