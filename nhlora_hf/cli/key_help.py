@@ -33,9 +33,9 @@ the model, which an adapter keeps:
   --image_size N           the side that images are resized to, a multiple of the patch size
 
 training:
-  --effort head            train no adapter: one pass over the images, and often nearly as accurate
+  --effort head            fit only the head: one pass over the images, and often nearly as accurate
   --num_train_epochs N     passes over each task's images
-  --learning_rate R        of the adapters
+  --learning_rate R        of the low-rank updates
   --seed N                 for all that is random
   --use_cpu                leave the GPU alone
   --resume true            go on after a crash, or start if there was none

@@ -101,9 +101,10 @@ class NHLoraConfig(AdapterRecord):
         redundancy_threshold: The similarity to another slot at which a slot is redundant. Such slots merge if their
             keys are close.
         consolidation_tolerance: The squared shift of the class token past which a merge or a prune is undone.
-        prefix_grid: By default those are averaged over the whole image and over its middle, halfway through the frozen
-            blocks and at their end. A number pools those at the end to a grid of that side instead.
-        prefix_gain: Their weight against the class token. By default, held-out images decide.
+        prefix_grid: How the head pools patch tokens. By default it averages them over the whole image and over its
+            middle, halfway through the frozen blocks and at their end. A number pools those at the end to a grid of
+            that side instead.
+        prefix_gain: The pooled patches' weight against the class token. By default, held-out images decide.
         shrinkage: The ridge on the head's covariance, as a multiple of the mean variance.
         reject_rate: The share of known images that the rejection thresholds are set to reject.
     """
@@ -221,7 +222,7 @@ class NHLoraConfig(AdapterRecord):
 
     @property
     def head_grid(self) -> int | None:
-        """Side of the grid of pooled patches that the head reads; 0 when it reads the final token alone."""
+        """The `grid` of `pool_patches`: `prefix_grid`, or 0 when the head reads the final token alone."""
         return self.prefix_grid if self.prefix_features and HEADS[self.head].reads_patches else 0
 
     def head_settings(self, width: int) -> HeadSettings:

@@ -11,7 +11,7 @@ from tests.support import tiny
 
 
 class Watch(ContinualCallback):
-    """Every parameter at the start and at the end of the last task's steps, before the boundary touches it."""
+    """Every parameter at the start and at the end of the last task's steps, before `end_task` touches it."""
 
     def on_train_begin(self, args, state, control, model, optimizer, **kwargs):
         self.start = {name: p.detach().clone() for name, p in model.named_parameters()}

@@ -1,4 +1,4 @@
-"""`lora` trained on all tasks at once: the ceiling. It is not continual, and not rehearsal-free."""
+"""`lora` trained on all tasks at once. It is not continual, and not rehearsal-free."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
