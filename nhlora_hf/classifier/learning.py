@@ -97,14 +97,14 @@ def learning_round(
         callbacks=[HeldBackCheck(held, task.train.fingerprint)] if held else [],
         run_config={"data_fingerprint": task.train.fingerprint, "replace": task.replace, "hold_back": hold_back},
     )
-    before = adapter.snapshot()
+    before = adapter.take_snapshot()
     try:
         yield partial(trainer.train_task, dataclasses.replace(task, train=kept))
         adapter.state  # noqa: B018  # a resumed round reads it lazily, from the folder that is about to move
         with RunFolder(work).locked():
             on_main_process(lambda: _deliver(work / task_name(adapter.config.task_index), output_dir))
     except BaseException:
-        adapter.restore(before)
+        adapter.restore_snapshot(before)
         raise
     finally:
         model.eval()
@@ -168,12 +168,12 @@ def take_up(model: PeftModel, finished: Snapshot, args: ContinualArguments) -> N
         args: From `round_arguments`.
     """
     adapter = Adapter(model)
-    before = adapter.snapshot()
+    before = adapter.take_snapshot()
     finished.config.base_model_name_or_path = adapter.config.base_model_name_or_path
     try:
         adapter.load(finished)
     except BaseException:
-        adapter.restore(before)
+        adapter.restore_snapshot(before)
         raise
     finally:
         model.eval()

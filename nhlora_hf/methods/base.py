@@ -340,12 +340,12 @@ class Method(nn.Module):
         base = base_settings(self.base.name_or_path, self.backbone, self.base_fingerprint)
         return base | {"method": name, "method_args": asdict(self.options)}
 
-    def snapshot(self) -> MethodState:
+    def take_snapshot(self) -> MethodState:
         tensors, replay = ({key: t.clone() for key, t in own.items()} for own in (self.tensors(), self.replay))
         return MethodState(self.log, tensors, replay)
 
     @torch.no_grad()
-    def restore(self, snapshot: MethodState) -> None:
+    def restore_snapshot(self, snapshot: MethodState) -> None:
         with torch.random.fork_rng(devices=[]):
             self.reset()
             for entry in snapshot.log:
@@ -365,7 +365,7 @@ class Method(nn.Module):
         write_method(folder, self.run_settings() | base, MethodState(self.log, self.tensors()))
 
     def read_files(self, folder: Path) -> None:
-        self.restore(read_method_state(folder))
+        self.restore_snapshot(read_method_state(folder))
 
 
 METHODS: Registry[Method] = Registry("method", Method)

@@ -151,7 +151,7 @@ class OpenTask:
     def abandon(self) -> None:
         """Return the model to what it was before the task, even if that has ended."""
         self._release()
-        self._method.restore(self._before)
+        self._method.restore_snapshot(self._before)
 
     def _release(self) -> None:
         if self._current is not None:
@@ -189,7 +189,7 @@ def begin_task(
     if processor is not None:
         require_one_size(processor)
     method = method_of(model)
-    before, known = method.snapshot(), len(method.classes)
+    before, known = method.take_snapshot(), len(method.classes)
     try:
         with measuring(model), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(task_seed(seed, last_task(method)))
@@ -197,7 +197,7 @@ def begin_task(
                 task, TaskSettings(processor, seed, batch_size, prefix_cache_gb, transform, effort)
             )
     except BaseException:
-        method.restore(before)
+        method.restore_snapshot(before)
         raise
     model.objective = current.objective  # a child of the model, so that DDP averages its gradients too
     model.open_task = OpenTask(model, method, before, known, current, current.trains, current.dataset)

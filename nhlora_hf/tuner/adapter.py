@@ -167,10 +167,10 @@ class Adapter:
         log = [*log[:-1], log[-1] | {"fingerprint": self.config.fingerprint}]
         self.config.state_source = StateSource(ContinualState(tensors, log))
 
-    def snapshot(self) -> Snapshot:
+    def take_snapshot(self) -> Snapshot:
         return Snapshot(copy.deepcopy(self.config), {key: tensor.clone() for key, tensor in self.tensors().items()})
 
-    def restore(self, snapshot: Snapshot) -> None:
+    def restore_snapshot(self, snapshot: Snapshot) -> None:
         """Become `snapshot`, which adapts the same layers but may have other slots and classes."""
         self.rebuild(snapshot.config)
         for key, tensor in self.tensors().items():
@@ -178,7 +178,7 @@ class Adapter:
         self.model.forward.unverified.discard(self.name)
 
     def load(self, stored: Snapshot) -> None:
-        """As `restore`, for what was read from files, and so may be damaged."""
+        """As `restore_snapshot`, for what was read from files, and so may be damaged."""
         self.rebuild(stored.config)
         set_peft_model_state_dict(self.model, stored.tensors, self.name)
 

@@ -24,7 +24,7 @@ def test_it_is_scikit_learn_on_all_class_tokens_and_says_that_it_keeps_them(tmp_
 def test_a_log_that_overstates_its_images_claims_no_memory(tmp_path):
     model = tiny.method("linear_probe")
     tiny.trainer(model, tmp_path).train_task(tiny.task(["red 0", "red 1"], 3))
-    state = model.snapshot()
+    state = model.take_snapshot()
     state.log[0]["images"] = 10**15
-    model.restore(state)
+    model.restore_snapshot(state)
     assert model.keeps_images() == 6
