@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from statistics import fmean
 from typing import Any
 
 import comparisons
@@ -68,6 +69,41 @@ def unlabeled() -> Table:
     return [["Accuracy in %, given unlabelled", "on those, before", "after", "on photos, before", "after"], *rows]
 
 
+def old_classes() -> Table:
+    figures, table = read("old_classes"), [["In %", "before", "after"]]
+    domains, parts = figures["unlabeled"], list(figures["merged"].values())
+    rows = {
+        "accuracy on the old domain, around the round without labels": domains["old"],
+        "accuracy on the new domain": domains["new"],
+        "mean recall of the five small classes, around their merge": list(map(fmean, zip(*parts[::2], strict=True))),
+        "mean recall of the five large ones": list(map(fmean, zip(*parts[1::2], strict=True))),
+    }
+    return table + [[name, *map(percent, shares)] for name, shares in rows.items()]
+
+
+def trainers() -> Table:
+    return [["Trainer", "Final accuracy, %"], *([f"`{name}`", percent(x)] for name, x in read("trainers").items())]
+
+
+def fields() -> Table:
+    """Accuracy, and the minutes of CPU time that the whole command took."""
+    seconds, columns = read("field_seconds"), ("linear_probe", "head", "nhlora")
+    table = [["Accuracy, % (minutes)", "`linear_probe`", "`nhlora --effort head`", "`nhlora`"]]
+    runs = [[f"{field}-{column}" for column in columns] for field in comparisons.FIELDS[:5]]
+    for field, names in zip(comparisons.FIELDS, runs, strict=False):
+        cells = [f"{percent(read(name)['final_accuracy'])} ({seconds[name] / 60:.0f})" for name in names]
+        table.append([f"`{field}`", *cells])
+    means = [fmean(read(name)["final_accuracy"] for name in names) for names in zip(*runs, strict=True)]
+    return [*table, ["mean", *map(percent, means)]]
+
+
+def poolings(*protocols: str) -> Table:
+    rows = [
+        [f"`{p}`", *(percent(read(f"{p}-{run}")["final_accuracy"]) for run in ("nhlora", "default"))] for p in protocols
+    ]
+    return [["Final accuracy of `nhlora`, %", "`prefix_grid: 2`", "default"], *rows]
+
+
 def year() -> Table:
     keys = ("balanced_accuracy", "small_recall", "large_recall", "large_precision")
     rows = [[VARIANTS[name], *(percent(read(f"year-{name}")[key]) for key in keys)] for name in ("frozen", "nhlora")]
@@ -113,6 +149,7 @@ TABLES: dict[str, Any] = {
     table.__name__: table
     for table in [
         *(decisions, loader, many_images, many_tasks, metrics, rejection, speed, unlabeled, year),
+        *(fields, old_classes, poolings, trainers),
         *(comparisons.ablations, comparisons.comparison, comparisons.costs, comparisons.lengths),
         *(comparisons.over_tasks, comparisons.probed, comparisons.structures),
     ]

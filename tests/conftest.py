@@ -54,7 +54,7 @@ def base(tmp_path_factory):
 def run(base, tmp_path_factory):
     """A finished run of three tasks, the second from another domain. Tests must not change it."""
     folder = tmp_path_factory.mktemp("runs") / "run"
-    model = tiny.adapted(tiny.ViTModel.from_pretrained(base, add_pooling_layer=False))
+    model = tiny.adapted(tiny.ViTModel.from_pretrained(base, add_pooling_layer=False), **tiny.BY_LAYOUT)
     tiny.trainer(model, folder).train_stream(tiny.stream())
     return folder
 

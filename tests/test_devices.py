@@ -51,7 +51,7 @@ def test_the_life_of_a_classifier(tmp_path, preset):
 def test_a_stream_with_every_other_method(tmp_path, name):
     # The calibrated head and the probes are the same for all, so one method of each family takes them.
     thorough = name in ("lora", "co2l")
-    model = tiny.method(name, tiny.backbone(**SHAPE), **{"head": "both"} if thorough else {})
+    model = tiny.method(name, tiny.backbone(**SHAPE), **{"head": "both", "prefix_grid": 2} if thorough else {})
     scores = {"probes": ["knn", "linear"], "task_il": True} if thorough else {}
     stream = [tiny.task(tiny.names(domain, 2), count=8, tested=2) for domain in ("red", "blue")]
     with pretend_mps() as device:

@@ -22,7 +22,8 @@ def counts(classifier):
 
 
 def test_rounds_in_new_processes_without_the_old_images_equal_one_process(base, tmp_path):
-    together, start = Classifier.create(base), ["--base_model", base]
+    together = Classifier.create(base, config=tiny.NHLoraConfig(**tiny.BY_LAYOUT))
+    start = ["--base_model", base, "--method_args.prefix_grid", 2]
     for number, classes in enumerate(tiny.STREAM):
         photos, apart = tiny.write_folder(tmp_path / "photos", classes), tmp_path / f"apart-{number}"
         assert in_new_process(command, "learn", photos, "--output_dir", apart, *start) == 0

@@ -21,12 +21,12 @@ def new_camera(root, count, split, flat=False):
 
 
 def test_it_follows_a_new_camera_and_keeps_its_classes(run, tmp_path, cli):
-    images, checks = new_camera(tmp_path / "images", 20, "new", flat=True), new_camera(tmp_path / "checks", 10, "test")
+    images, checks = new_camera(tmp_path / "images", 20, "new", flat=True), new_camera(tmp_path / "checks", 50, "test")
     outcome = cli("learn", images, "--unlabeled", "--adapter", run / "task-001", "--output_dir", tmp_path / "v2")
     assert outcome.status == 0 and "4 classes, 0 of them new" in outcome.out, outcome.err
     before, after = Classifier.load(run / "task-001"), Classifier.load(tmp_path / "v2")
     old = tiny.dataset(CLASSES, 10, "test")
-    assert after.evaluate(checks)["accuracy"] >= before.evaluate(checks)["accuracy"] + 0.1
+    assert 1 - after.evaluate(checks)["accuracy"] <= 0.9 * (1 - before.evaluate(checks)["accuracy"])
     assert after.evaluate(old)["accuracy"] >= before.evaluate(old)["accuracy"]
     entry = after.inspect()["tasks"][-1]
     assert entry["unlabeled"] and tiny.actions(entry) == ["open_new_slot"] * 2

@@ -16,6 +16,7 @@ from nhlora_hf.tuner.adapter import Adapter
 SIZE = 16
 SHAPE = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "image_size": SIZE, "patch_size": 4}
 OPTIONS = {"layers_to_transform": [1, 2], "r": 2, "r_min": 1, "r_max": 6, "shared_rank": 2, "damping_images": 16}
+BY_LAYOUT = {"prefix_grid": 2}  # within a domain, only their layout tells the synthetic classes apart
 TRAINING = {"per_device_train_batch_size": 16, "num_train_epochs": 2, "disable_tqdm": True, "use_cpu": True}
 TINTS = {
     "red": (190, 70, 70),

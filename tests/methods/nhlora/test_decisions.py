@@ -15,7 +15,7 @@ RED = names("red", 8)
 
 def learn(folder, tasks, **options):
     """Returns the model and its last log entry, once it has survived saving, loading and one more task."""
-    model = tiny.adapted(prefix_grid=2, **options)  # the synthetic classes differ in their layout
+    model = tiny.adapted(**tiny.BY_LAYOUT, **options)
     entry = tiny.trainer(model, folder / "run").train_stream(tasks)["tasks"][-1]
     loaded = PeftModel.from_pretrained(tiny.backbone(), folder / f"run/task-00{len(tasks)}")
     assert torch.equal(tiny.logits(loaded), tiny.logits(model))
