@@ -26,7 +26,7 @@ def learn(tmp_path_factory):
 
     def run(**options):
         if (key := str(options)) not in done:
-            model = tiny.adapted(**options)
+            model = tiny.adapted(**tiny.BY_LAYOUT, **options)
             trainer = tiny.trainer(model, tmp_path_factory.mktemp("run"), num_train_epochs=1)
             done[key] = model, trainer.train_stream(tiny.stream())["tasks"]
         return done[key]

@@ -26,7 +26,7 @@ class Watch(ContinualCallback):
 
 
 def train(folder, method="nhlora", tasks=2, **options):
-    model, watch = tiny.adapted(method=method, r_min=4, **options), Watch()
+    model, watch = tiny.adapted(method=method, r_min=4, **tiny.BY_LAYOUT, **options), Watch()
     trainer = tiny.trainer(model, folder, [watch], weight_decay=0.1)
     trainer.train_stream(tiny.stream()[:tasks])
     return trainer, watch

@@ -181,7 +181,7 @@ def test_tasks_of_any_size_with_no_declared_total(tmp_path, method):
 @pytest.mark.parametrize("method", ["nhlora", "nhlora_paper"])
 @pytest.mark.parametrize("sizes", [[(1, 1), (1, 1), (3, 1)], [(1, 20), (2, 2)], [(20, 1), (20, 1)], [(2, 1), (4, 12)]])
 def test_tiny_tasks_give_finite_results(tmp_path, method, sizes):
-    model = tiny.adapted(method=method)
+    model = tiny.adapted(method=method, **tiny.BY_LAYOUT)
     tasks = [tiny.task(tiny.names("red", n, 20 * i), count, noise=5) for i, (n, count) in enumerate(sizes)]
     results = tiny.trainer(model, tmp_path).train_stream(tasks)
     assert tiny.logits(model).isfinite().all()
