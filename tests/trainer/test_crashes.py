@@ -146,7 +146,7 @@ def test_a_changed_run_is_refused_and_the_difference_named(cli, config, tmp_path
 
 
 def test_a_resumed_run_needs_no_earlier_images(run, tmp_path):
-    tiny.trainer(tiny.adapted(), tmp_path).train_stream(tiny.stream()[:2])
-    results = tiny.trainer(tiny.adapted(), tmp_path, resume=True).train_task(tiny.stream()[2])
+    tiny.trainer(tiny.adapted(**tiny.BY_LAYOUT), tmp_path).train_stream(tiny.stream()[:2])
+    results = tiny.trainer(tiny.adapted(**tiny.BY_LAYOUT), tmp_path, resume=True).train_task(tiny.stream()[2])
     assert not tiny.differing(stored_tensors(tmp_path), stored_tensors(run))
     assert results["accuracy_matrix"][-1] == [None, None, outcome(run)["last_task_accuracy"]]

@@ -140,7 +140,7 @@ def test_default_training_arguments_evaluate_with_loss_and_metrics(tmp_path):
 
 
 def test_evaluating_during_a_task_changes_no_result(run, tmp_path):
-    trainer = tiny.trainer(tiny.adapted(), tmp_path, eval_strategy="epoch")
+    trainer = tiny.trainer(tiny.adapted(**tiny.BY_LAYOUT), tmp_path, eval_strategy="epoch")
     trainer.train_stream(tiny.stream())
     assert any("eval_loss" in entry for entry in trainer.state.log_history)
     assert torch.equal(tiny.logits(trainer.model), tiny.logits(Classifier.load(run).model))
