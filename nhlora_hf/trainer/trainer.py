@@ -61,11 +61,11 @@ class ContinualTrainer(CheckpointingTrainer):
         **kwargs: Any,
     ) -> None:
         self._method = method = method_of(model)
-        for key in ("push_to_hub", "activation_checkpointing") if isinstance(method, Method) else ():
-            require(
-                not getattr(args, key), f"{key} works only with NH-LoRA, not with {method.run_settings()['method']}"
-            )
-        require(not isinstance(method, Method) or getattr(args, "effort", "auto") == "auto", NO_EFFORT)
+        if isinstance(method, Method):
+            name = method.run_settings()["method"]
+            for key in ("push_to_hub", "activation_checkpointing"):
+                require(not getattr(args, key), f"{key} works only with NH-LoRA, not with {name}")
+            require(getattr(args, "effort", "auto") == "auto", NO_EFFORT)
         require(processing_class is not None, "pass the backbone's image processor as processing_class")
         own = next((item for item in callbacks or [] if isinstance(item, NHLoraCallback)), NHLoraCallback())
         others = [item for item in callbacks or [] if item is not own and item is not NHLoraCallback]
