@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from nhlora_hf.data.bit_depth import most_bits_used, stored_bit_depth, warn_of_misfit
+from nhlora_hf.data.disk_cache import GIGABYTE, DiskCache, StateFile
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.images import is_deep
+from nhlora_hf.data.pass_progress import with_bar
 from nhlora_hf.data.preprocessing import preprocess
-from nhlora_hf.distributed import rank, sum_over_processes, world_size
-
-GIGABYTE = 2**30
+from nhlora_hf.distributed import on_main_process, rank, sum_over_processes, world_size
 
 
 def balanced_sample(labels: Tensor, size: int) -> Tensor:
@@ -52,9 +53,15 @@ class Batch:
 
 class FeatureCache:
     def __init__(
-        self, frozen: FrozenBlocks, examples: Examples, processor: Any, batch_size: int, budget: float
+        self,
+        frozen: FrozenBlocks,
+        examples: Examples,
+        processor: Any,
+        batch_size: int,
+        budget: float,
+        disk: DiskCache | None = None,
     ) -> None:
-        """`budget` is in gigabytes. The model must be in evaluation mode."""
+        """`budget` is in gigabytes of memory; past it, `kept` maps a file on `disk`. The model must be in eval mode."""
         self.frozen, self.examples, self.processor, self.batch_size = frozen, examples, processor, batch_size
         self.classes = examples.classes
         position = {name: label for label, name in enumerate(self.classes)}
@@ -66,14 +73,21 @@ class FeatureCache:
         pixels = self.pixels([0])
         self._height = pixels.shape[2]
         first = frozen.frozen_blocks(pixels)[0]
-        self.kept = self._fill(first) if first.nbytes * len(self) <= budget * GIGABYTE else None
+        self.kept: Tensor | None = None
+        self.file: StateFile | None = None
+        if first.nbytes * len(self) <= budget * GIGABYTE:
+            self.kept = self._fill(first)
+        elif disk is not None:
+            self.file = on_main_process(lambda: disk.reserve(examples.fingerprint, first, len(self)))
+            self.kept = self.file and self._fill_file(first, self.file)
 
     def __len__(self) -> int:
         return len(self.labels)
 
     @property
     def gigabytes(self) -> float:
-        return 0.0 if self.kept is None else self.kept.nbytes / GIGABYTE
+        """Of memory."""
+        return 0.0 if self.kept is None or self.file else self.kept.nbytes / GIGABYTE
 
     def pixels(self, indices: list[int]) -> Tensor:
         return torch.stack([preprocess(self.processor, self.examples.image(index)) for index in indices])
@@ -87,7 +101,8 @@ class FeatureCache:
         """This process's share of `indices`, or of all examples."""
         indices = torch.arange(len(self)) if indices is None else indices
         device = self.frozen.device
-        for positions in torch.arange(len(indices)).split(self.batch_size)[rank() :: world_size()]:
+        own = torch.arange(len(indices)).split(self.batch_size)[rank() :: world_size()]
+        for positions in with_bar(own, "measuring"):
             hidden = self.hidden(indices[positions])
             labels = self.labels[indices[positions]].to(device)
             yield Batch(positions.to(device), labels, hidden, self.frozen.patch_features(hidden, self._height))
@@ -95,13 +110,30 @@ class FeatureCache:
     def balanced_sample(self, size: int) -> Tensor:
         return balanced_sample(self.labels, size)
 
+    def release(self) -> None:
+        """Let go of the file, whose room on the disk is not freed while it is mapped."""
+        if self.file is not None:
+            self.kept = self.file = None
+
     def _fill(self, first: Tensor) -> Tensor:
         cache = torch.empty(len(self), *first.shape, dtype=first.dtype)
-        for indices in torch.arange(len(self)).split(self.batch_size * world_size()):
+        for indices, tokens in self._computed(first, 0):
+            cache[indices] = tokens.cpu()
+        return cache
+
+    def _fill_file(self, first: Tensor, file: StateFile) -> Tensor:
+        """The main process writes, and all read."""
+        start = on_main_process(lambda: file.rewind(self.batch_size * world_size()))
+        for _, tokens in self._computed(first, start):
+            on_main_process(partial(file.append, tokens))
+        return file.mapped()
+
+    def _computed(self, first: Tensor, start: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Indices from `start` on, and their hidden states. The processes share the work, and each gets all."""
+        for indices in with_bar(torch.arange(start, len(self)).split(self.batch_size * world_size()), "frozen blocks"):
             tokens = first.new_zeros(len(indices), *first.shape)
             own = slice(rank() * self.batch_size, (rank() + 1) * self.batch_size)
             if len(indices[own]):
                 tokens[own] = self.frozen.frozen_blocks(self.pixels(indices[own].tolist()))
             sum_over_processes(tokens)
-            cache[indices] = tokens.cpu()
-        return cache
+            yield indices, tokens

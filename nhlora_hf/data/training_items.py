@@ -7,6 +7,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from nhlora_hf.data.disk_cache import StateFile
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.feature_cache import FeatureCache, FrozenBlocks
 from nhlora_hf.data.preprocessing import as_rgb, preprocess
@@ -20,7 +21,8 @@ class TrainingItems(Dataset[dict[str, Any]]):
     """Holds no model, so that loader workers can take a copy."""
 
     def __init__(self, cache: FeatureCache, transform: Transform | None) -> None:
-        self.source: Tensor | Examples | None = cache.examples if cache.kept is None else cache.kept
+        kept = cache.file or cache.kept
+        self.source: Tensor | StateFile | Examples | None = cache.examples if kept is None else kept
         self.labels, self.processor, self.transform = cache.labels.tolist(), cache.processor, transform
 
     def __len__(self) -> int:
@@ -32,6 +34,8 @@ class TrainingItems(Dataset[dict[str, Any]]):
             raise NHLoraError("this task has ended, and its images are gone")
         if isinstance(self.source, Tensor):
             return item | {"hidden": self.source[index]}
+        if isinstance(self.source, StateFile):
+            return item | {"hidden": self.source.read(index)}
         image = self.source.image(index)
         image = image if isinstance(image, Tensor) else as_rgb(self.processor, image)
         return item | {"pixel_values": preprocess(self.processor, self.transform(image) if self.transform else image)}

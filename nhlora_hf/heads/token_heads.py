@@ -47,6 +47,17 @@ class TaskHead(nn.Module):
         return _cosines(token, self.weight) if self.bias is None else F.linear(token, self.weight, self.bias)
 
 
+class RandomCosineHead(TaskHead):
+    """What CL-LoRA's and RanPAC's authors train: random rows, and a scale that is learnt from 1."""
+
+    def __init__(self, classes: int, width: int) -> None:
+        super().__init__(torch.empty(classes, width).uniform_(-(width**-0.5), width**-0.5), None)
+        self.scale = nn.Parameter(torch.ones(()))
+
+    def forward(self, token: Tensor) -> Tensor:
+        return self.scale * super().forward(token) / TRAINING_SCALE
+
+
 @dataclass
 class TrainedTask:
     """A task as training left it. It is dropped when the task ends."""

@@ -95,12 +95,14 @@ class Method(nn.Module):
     drifts = True
     reads_query = False
     has_classifier = True
+    imprinted = True  # if false, a cosine head starts at random, and learns its scale from 1
     objective: TaskHead | None
 
     def __init__(self, base: Any, **options: Any) -> None:
         super().__init__()
         require_known(options, [item.name for item in fields(self.Options)], "method_args key")
         self.options: Any = self.Options(**options)
+        self._given_options = set(options)
         self.backbone = backbone_of(base)
         self.base = self.backbone.encoder.requires_grad_(False)
         self.base_fingerprint, self._base_weights = self.backbone.fingerprint(), set(map(id, self.base.parameters()))
@@ -207,6 +209,11 @@ class Method(nn.Module):
         blocks = sorted(set(blocks))
         require(blocks and 0 <= blocks[0] <= blocks[-1] < self.depth, f"blocks must lie between 0 and {self.depth - 1}")
         return blocks
+
+    def default_to(self, options: dict[str, Any]) -> None:
+        """Before any task: take these values for the options that the user did not set."""
+        for key in (options.keys() & vars(self.options)) - self._given_options:
+            setattr(self.options, key, options[key])
 
     def task_logits(self, token: Tensor) -> Tensor:
         assert self.objective is not None

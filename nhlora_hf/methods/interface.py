@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from nhlora_hf.backbones.base import Backbone
+from nhlora_hf.data.disk_cache import DiskCache
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.feature_cache import Batch, FeatureCache, FrozenBlocks
 from nhlora_hf.data.streams import Task
@@ -36,10 +37,12 @@ class TaskSettings:
     cache_gb: float
     transform: Transform | None
     effort: str
+    disk: DiskCache | None = None
 
     def cache(self, frozen: FrozenBlocks, examples: Examples) -> FeatureCache:
         """Augmented images differ at every step, so for them nothing is kept."""
-        return FeatureCache(frozen, examples, self.processor, self.batch_size, 0 if self.transform else self.cache_gb)
+        budget = 0 if self.transform else self.cache_gb
+        return FeatureCache(frozen, examples, self.processor, self.batch_size, budget, self.disk if budget else None)
 
 
 @dataclass(kw_only=True)

@@ -14,7 +14,7 @@ from nhlora_hf.distributed import sum_over_processes
 from nhlora_hf.errors import require
 from nhlora_hf.heads.collection import collect_classes
 from nhlora_hf.heads.drift import Drift
-from nhlora_hf.heads.token_heads import TaskHead, TrainedTask
+from nhlora_hf.heads.token_heads import RandomCosineHead, TaskHead, TrainedTask
 from nhlora_hf.methods.interface import TaskSettings, TaskState
 
 if TYPE_CHECKING:
@@ -49,7 +49,9 @@ def unfreeze(current: TaskState, weights: list[nn.Parameter]) -> None:
 
 def task_head(method: "Method", current: MethodTask) -> TaskHead:
     weight = torch.zeros(len(current.rows), method.width, device=method.device)
-    if method.cosine:
+    if not method.imprinted:
+        head: TaskHead = RandomCosineHead(len(weight), method.width).to(method.device)
+    elif method.cosine:
         tokens = _tokens(method, current.cache) if current.tokens_before is None else current.tokens_before
         sums = weight.index_add(0, current.cache.labels.to(method.device), F.normalize(tokens, dim=1))
         head = TaskHead(F.normalize(sums, dim=1), None)

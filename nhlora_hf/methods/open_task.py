@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from peft import PeftModel
 from torch import Tensor, nn
 
+from nhlora_hf.data.disk_cache import DiskCache
 from nhlora_hf.data.preprocessing import require_one_size
 from nhlora_hf.data.streams import Task
 from nhlora_hf.data.training_items import TrainingItems, Transform, hidden_states
@@ -156,6 +157,7 @@ class OpenTask:
     def _release(self) -> None:
         if self._current is not None:
             self.dataset.source = None  # a hand-written loop's loader may outlive the task
+            self._current.cache.release()
             del self._model.objective, self._model.open_task
         self._current = self._optimizer = None
 
@@ -170,6 +172,7 @@ def begin_task(
     prefix_cache_gb: float = 2.0,
     transform: Transform | None = None,
     effort: str = "auto",
+    disk_cache: DiskCache | None = None,
 ) -> OpenTask:
     """Open a task: NH-LoRA senses, plans and grows. Call it in every process, before the model is wrapped for DDP.
 
@@ -182,6 +185,7 @@ def begin_task(
         prefix_cache_gb: The frozen blocks' output is computed once if it fits in this many gigabytes.
         transform: Augments each training image, which turns that cache off.
         effort: As in `ContinualArguments`.
+        disk_cache: For `ContinualTrainer` alone: the place in its run folder for a cache past `prefix_cache_gb`.
     """
     require(isinstance(model, PeftModel | Method), "learning needs a PeftModel, from get_peft_model or from_pretrained")
     require(not hasattr(model, "open_task"), "a task is still open on this model; call end_task first")
@@ -194,7 +198,7 @@ def begin_task(
         with measuring(model), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(task_seed(seed, last_task(method)))
             current = method.begin_task(
-                task, TaskSettings(processor, seed, batch_size, prefix_cache_gb, transform, effort)
+                task, TaskSettings(processor, seed, batch_size, prefix_cache_gb, transform, effort, disk_cache)
             )
     except BaseException:
         method.restore_snapshot(before)

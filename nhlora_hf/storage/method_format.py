@@ -18,6 +18,8 @@ from nhlora_hf.tuner.state import LOG_KEY, STATE_NAME, log_tensor, read_log
 
 METHOD_FORMAT_VERSION = 2
 METHOD_WEIGHTS_NAME = "method_model.safetensors"
+# Options that version 0.1 did not record, each with the value that does what it did.
+RELEASED_OPTIONS: dict[str, dict[str, Any]] = {}
 
 
 class MethodConfig(TypedDict):
@@ -41,6 +43,11 @@ def is_memory(key: str) -> bool:
     return "memory" in key.split(".")
 
 
+def with_released_options(config: dict[str, Any]) -> dict[str, Any]:
+    """The `method_args` of a saved method or run, with any that it is too old to have."""
+    return {"prefix_grid": FORMAT_1_GRID} | RELEASED_OPTIONS.get(config.get("method", ""), {}) | config["method_args"]
+
+
 def write_method(folder: Path, settings: dict[str, Any], state: MethodState) -> None:
     """`settings` are the other keys of `MethodConfig`. A log that is too long for the config goes with the weights."""
     config = {"format_version": METHOD_FORMAT_VERSION, **settings, "tasks": state.log}
@@ -62,7 +69,7 @@ def read_method_config(folder: Path) -> dict[str, Any]:
     if "tasks" not in config:
         config["tasks"] = read_log(folder / METHOD_WEIGHTS_NAME)
     require(matches(config, MethodConfig) and config["tasks"], f"{path} is damaged; copy the folder again")
-    config["method_args"].setdefault("prefix_grid", FORMAT_1_GRID)
+    config["method_args"] = with_released_options(config)
     return config | {"base_model": locate_base(config["base_model"], config["base_fingerprint"], folder)}
 
 

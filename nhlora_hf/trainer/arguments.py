@@ -51,7 +51,7 @@ UNSUPPORTED_OPTIMIZERS = ("galore", "apollo", "lomo", "adalomo")
 
 @dataclass
 class ContinualArguments(TrainingArguments):
-    """`TrainingArguments` with other defaults and six more keys. Epochs and schedules apply to each task.
+    """`TrainingArguments` with other defaults and more keys. Epochs and schedules apply to each task.
 
     docs/configuration.md lists the few inherited keys that are refused or ignored.
 
@@ -67,7 +67,9 @@ class ContinualArguments(TrainingArguments):
             what trains. Only NH-LoRA takes it.
         resume: Continue the run in `output_dir`, or start it if there is none.
         prefix_cache_gb: Memory for the frozen blocks' output on one task, and as much again for the test sets. A task
-            that needs more, or is augmented, computes it at each step.
+            that needs more goes to disk. 0 turns both caches off, as augmentation does.
+        prefix_disk_gb: The most that one task's cache may take in the run folder, until that task ends. A task that
+            needs more, or would leave under 1 GB of the disk free, computes the output at each step. 0 writes none.
         eval_every_tasks: Evaluate after every n-th task and the last. Metrics that need a missing row are null.
         probes: Further scores of the features themselves, which docs/representation.md describes.
         task_il: Also score each test image among the classes of its own task alone.
@@ -87,11 +89,12 @@ class ContinualArguments(TrainingArguments):
     task_il: bool = False
     probes: list[str] | None = None
     effort: str = "auto"
+    prefix_disk_gb: float = 20.0
 
     def __post_init__(self) -> None:
         check_range(self, "per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps", 1)
         check_range(self, "learning_rate num_train_epochs", 1e-12)
-        check_range(self, "prefix_cache_gb", 0)
+        check_range(self, "prefix_cache_gb prefix_disk_gb", 0)
         check_range(self, "eval_every_tasks", 1)
         check_range(self, "seed", 0, 2**32 - 1)
         require_known([self.effort], EFFORTS, "effort")

@@ -4,12 +4,14 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from nhlora_hf.data.disk_cache import DiskCache
 from nhlora_hf.data.streams import Task
 from nhlora_hf.errors import require
 from nhlora_hf.methods.base import Method
 from nhlora_hf.methods.open_task import begin_task, end_task
 from nhlora_hf.trainer.arguments import task_options
 from nhlora_hf.trainer.checkpoints import CheckpointingTrainer
+from nhlora_hf.trainer.run_folder import RunFolder
 from nhlora_hf.trainer.stock import take_over
 from nhlora_hf.tuner.forward import NO_OPEN_TASK
 
@@ -69,7 +71,11 @@ class NHLoraCallback(ContinualCallback):
 
     def on_task_begin(self, args: Any, state: Any, control: Any, *, model: Any, task: Task, **kwargs: Any) -> None:
         processor, transform = kwargs["processing_class"], kwargs["train_transform"]
-        self.lesson = self.begin(model, task, processor, transform=transform, **task_options(args))
+        options = task_options(args)
+        if args.prefix_disk_gb and self.begin is begin_task:  # a subclass's own `begin` may not take it
+            folder = RunFolder(args.output_dir).feature_cache(task.train.fingerprint)
+            options["disk_cache"] = DiskCache(folder, args.prefix_disk_gb)
+        self.lesson = self.begin(model, task, processor, transform=transform, **options)
 
     def on_task_end(self, args: Any, state: Any, control: Any, *, model: Any, task: Task, **kwargs: Any) -> None:
         self.end(self.lesson)

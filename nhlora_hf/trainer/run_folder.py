@@ -19,9 +19,11 @@ from nhlora_hf.evaluation.probes import probe_results
 from nhlora_hf.results import RESULTS_NAME, RESULTS_VERSION, SECOND_HEAD, TASK_IL, summarise
 from nhlora_hf.storage.delivery import SYSTEM_FILES, write_whole
 from nhlora_hf.storage.folder import read_tensors, task_name
+from nhlora_hf.storage.method_format import with_released_options
 from nhlora_hf.tuner.record import FORMAT_1_GRID
 
 LOCK_NAME = ".lock"
+CACHE_NAME = "feature_cache"
 LIBRARIES = ("nhlora-hf", "torch", "transformers", "peft", "accelerate", "datasets")
 
 
@@ -50,6 +52,9 @@ class RunFolder:
 
     def checkpoints(self, task: int) -> Path:
         return self.path / "checkpoints" / task_name(task)
+
+    def feature_cache(self, data_fingerprint: str) -> Path:
+        return self.path / CACHE_NAME / data_fingerprint
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -84,7 +89,7 @@ class RunFolder:
             self.config, self.start = config, start
             return
         require(stored["version"] <= RESULTS_VERSION, f"{self.path} was written by a newer release; upgrade nhlora-hf")
-        stored["config"]["method_args"].setdefault("prefix_grid", FORMAT_1_GRID)
+        stored["config"]["method_args"] = with_released_options(stored["config"])
         # The base's fingerprint decides: a commit that changed no weight, or was not recorded, is the same base.
         changes = "; ".join(_differences(stored["config"] | {"base_revision": config.get("base_revision")}, config))
         require(not changes, f"cannot resume {self.path}: {changes}. Restore that, or choose another output_dir")
@@ -96,6 +101,14 @@ class RunFolder:
     def began_with_format_1_grid(self) -> bool:
         stored = on_main_process(lambda: self._stored(resume=True))
         return stored is not None and stored["config"]["method_args"].get("prefix_grid", FORMAT_1_GRID) == FORMAT_1_GRID
+
+    def options_it_predates(self) -> dict[str, Any]:
+        """The method's options that came after the run began, each with the value under which it ran."""
+        stored = on_main_process(lambda: self._stored(resume=True))
+        if stored is None:
+            return {}
+        options = with_released_options(stored["config"])
+        return {key: value for key, value in options.items() if key not in stored["config"]["method_args"]}
 
     def status(self) -> str:
         """As the record on disk has it."""
@@ -175,6 +188,16 @@ class RunFolder:
 
     def clear_checkpoints(self) -> None:
         on_main_process(lambda: shutil.rmtree(self.path / "checkpoints", ignore_errors=True))
+
+    def clear_feature_cache(self, unless_of: str | None = None) -> None:
+        """It holds features of single images, so a failure to remove it is an error."""
+
+        def clear() -> None:
+            root = self.path / CACHE_NAME
+            if root.exists() and not (unless_of and self.feature_cache(unless_of).exists()):
+                shutil.rmtree(root)
+
+        on_main_process(clear)
 
 
 def _differences(stored: dict[str, Any], given: dict[str, Any], prefix: str = "") -> Iterator[str]:

@@ -10,6 +10,7 @@ from typing import Any
 from torch.utils.data import ConcatDataset
 from transformers import ProgressCallback, TrainerCallback, TrainingArguments, set_seed
 
+from nhlora_hf.data.pass_progress import showing_passes
 from nhlora_hf.data.streams import Task
 from nhlora_hf.data.training_items import Transform
 from nhlora_hf.distributed import on_main_process
@@ -28,7 +29,7 @@ from nhlora_hf.trainer.arguments import ContinualArguments
 from nhlora_hf.trainer.callback import ContinualCallback, NHLoraCallback
 from nhlora_hf.trainer.checkpoints import CheckpointingTrainer
 from nhlora_hf.trainer.interruption import Interruption
-from nhlora_hf.trainer.progress import TaskProgress
+from nhlora_hf.trainer.progress import Forecast, TaskProgress
 from nhlora_hf.trainer.run_folder import RunFolder
 from nhlora_hf.tuner.adapter import Adapter
 from nhlora_hf.tuner.record import FORMAT_1_GRID
@@ -69,7 +70,7 @@ class ContinualTrainer(CheckpointingTrainer):
         require(processing_class is not None, "pass the backbone's image processor as processing_class")
         own = next((item for item in callbacks or [] if isinstance(item, NHLoraCallback)), NHLoraCallback())
         others = [item for item in callbacks or [] if item is not own and item is not NHLoraCallback]
-        self._interruption = Interruption()
+        self._interruption, self._forecast = Interruption(), Forecast()
         super().__init__(
             model,
             ContinualArguments.adopt(args),
@@ -78,7 +79,7 @@ class ContinualTrainer(CheckpointingTrainer):
             **kwargs,
         )
         if self.pop_callback(ProgressCallback):
-            self.add_callback(TaskProgress)
+            self.add_callback(TaskProgress(self._forecast))
         self.train_transform, self._run_config = train_transform, run_config or {}
         self._run = RunFolder(self.args.output_dir)
         tested = model, method, processing_class, self.args.per_device_eval_batch_size, self.args.prefix_cache_gb
@@ -103,12 +104,16 @@ class ContinualTrainer(CheckpointingTrainer):
                 self._probes.put(position, task)
         try:
             with self._running() as results:
+                self._forecast.expect(stream, self._run.tasks)
                 for task in stream:
-                    if not self._already_learnt(task, may_skip_ahead=False):
+                    if self._already_learnt(task, may_skip_ahead=False):
+                        self._forecast.pass_over()
+                    else:
                         with self._learning(task) as take_steps:
                             take_steps()
         finally:
             self._probes.release()
+            self._forecast.images.clear()
         return results
 
     def train_task(self, task: Task) -> dict[str, Any]:
@@ -127,7 +132,7 @@ class ContinualTrainer(CheckpointingTrainer):
     def _running(self) -> Iterator[dict[str, Any]]:
         """Hold the run folder. What it yields is filled with the results on leaving."""
         run, results = self._run, dict[str, Any]()
-        with run.locked(), self._interruption.listening():
+        with run.locked(), self._interruption.listening(), showing_passes(not self.args.disable_tqdm):
             if not run.is_open:
                 self._open_run()
             yield results
@@ -136,6 +141,7 @@ class ContinualTrainer(CheckpointingTrainer):
             finished = self._position >= len(run.tasks) and not run.pending
             if finished:
                 run.clear_checkpoints()
+                run.clear_feature_cache()
                 run.write("finished")
                 self._publish()
             results |= run.results("finished" if finished else "running")
@@ -145,6 +151,8 @@ class ContinualTrainer(CheckpointingTrainer):
         options = method.options if isinstance(method, Method) else Adapter(self.model).config
         if self.args.resume and options.prefix_grid is None and not method.log and run.began_with_format_1_grid():
             options.prefix_grid = FORMAT_1_GRID  # as many features as the default, so no tensor changes its shape
+        if self.args.resume and isinstance(method, Method) and not method.log:
+            method.default_to(run.options_it_predates())
         preprocessing = self.processing_class.to_dict() | {"augmented": self.train_transform is not None}
         resolved = self._run_config | self.args.result_settings() | method.run_settings()
         start = method.log[-1]["fingerprint"] if method.log else None
@@ -190,6 +198,8 @@ class ContinualTrainer(CheckpointingTrainer):
         require_storable(list(dict.fromkeys([*method.classes, *task.classes])), self.processing_class)
         run.pending = {"task": number, "data_fingerprint": task.train.fingerprint}
         run.write("running")
+        run.clear_feature_cache(unless_of=task.train.fingerprint)
+        self._forecast.begin()
         self._tests.put(self._position, task.test)
         self._probes.put(self._position, task)
         try:
@@ -218,7 +228,9 @@ class ContinualTrainer(CheckpointingTrainer):
         run.pending = None
         run.write("running")
         run.clear_checkpoints()
+        run.clear_feature_cache()
         self.model.eval()
+        self._forecast.end(number, len(task.train))
         self._publish()
 
     def _note_failure(self, error: BaseException) -> None:
@@ -226,6 +238,8 @@ class ContinualTrainer(CheckpointingTrainer):
             if not on_main_process((self._run.path / "checkpoints").exists):
                 self._run.pending = None
             self._run.write("failed" if isinstance(error, NHLoraError) else "interrupted")
+        if isinstance(error, NHLoraError):  # the same task would fail again
+            self._run.clear_feature_cache()
 
     def _fire(self, event: str, task: Task) -> None:
         extras = {"processing_class": self.processing_class, "train_transform": self.train_transform}

@@ -18,6 +18,7 @@ VARIANTS = {
     "checkpointing": ("nhlora", {"gradient_checkpointing": True}),
     "accumulation": ("nhlora", {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}),
     "uncached": ("nhlora", {"prefix_cache_gb": 0}),
+    "on_disk": ("nhlora", {"prefix_cache_gb": 1e-9}),
     "paper": ("nhlora_paper", {}),
 }
 
