@@ -19,7 +19,10 @@ from nhlora_hf.tuner.state import LOG_KEY, STATE_NAME, log_tensor, read_log
 METHOD_FORMAT_VERSION = 2
 METHOD_WEIGHTS_NAME = "method_model.safetensors"
 # Options that version 0.1 did not record, each with the value that does what it did.
-RELEASED_OPTIONS: dict[str, dict[str, Any]] = {}
+RELEASED_OPTIONS: dict[str, dict[str, Any]] = {
+    "cl_lora": {"training_head": "imprinted", "simplified": True},
+    "ranpac": {"training_head": "imprinted", "adapter_dropout": 0.0},
+}
 
 
 class MethodConfig(TypedDict):

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
@@ -19,23 +19,31 @@ from nhlora_hf.tuner.layer import fresh_down
 ROLES = "qv"
 
 
-class Adapters(nn.Module):
-    """LoRA on q and v of consecutive blocks, with one weight for each block."""
+def orthonormal_down(rank: int, width: int) -> Tensor:
+    return torch.linalg.qr(torch.rand(width, rank)).Q.T
 
-    def __init__(self, blocks: range, rank: int, width: int, shared: bool) -> None:
+
+class Adapters(nn.Module):
+    """LoRA on q and v of consecutive blocks. A task's own has a weight for each, or if `simplified` for each block."""
+
+    def __init__(self, blocks: range, rank: int, width: int, shared: bool, simplified: bool) -> None:
         super().__init__()
         self.blocks = blocks
-        draw = (lambda *shape: nn.init.orthogonal_(torch.empty(shape))) if shared else fresh_down
+        draw: Callable[[int, int], Tensor] = orthonormal_down
+        if simplified:
+            draw = (lambda *shape: nn.init.orthogonal_(torch.empty(shape))) if shared else fresh_down
         downs = [draw(rank, width) for _ in range(len(blocks) * len(ROLES))]
         self.down = nn.Parameter(torch.stack(downs).unflatten(0, (len(blocks), -1)))
         self.up = nn.Parameter(torch.zeros(len(blocks), len(ROLES), width, rank))
-        self.weights = None if shared else nn.Parameter(torch.empty(len(blocks)).uniform_(0.5, 1.5))
+        shape = [len(blocks)] if simplified else [len(blocks), len(ROLES)]
+        self.weights = None if shared else nn.Parameter(torch.empty(shape).uniform_(0.5, 1.5))
 
     def project(self, position: int, role: str, inputs: Tensor, outputs: Tensor) -> Tensor:
         if role not in ROLES:
             return outputs
         place = position, ROLES.index(role)
-        hidden = F.linear(inputs.float(), self.down[place]) * (1 if self.weights is None else self.weights[position])
+        weight = 1 if self.weights is None else self.weights[place[: self.weights.ndim]]
+        hidden = F.linear(inputs.float(), self.down[place]) * weight
         return outputs + F.linear(hidden, self.up[place]).to(outputs.dtype)
 
 
@@ -60,6 +68,8 @@ class CLLora(Method):
         kd_weight: float = 5.0
         kd_temperature: float = 2.0
         orthogonality_weight: float = 1e-4
+        training_head: Literal["imprinted", "random"] = "imprinted"
+        simplified: bool = False  # the model of version 0.1
 
         def __post_init__(self) -> None:
             super().__post_init__()
@@ -74,7 +84,9 @@ class CLLora(Method):
     def build(self) -> None:
         options, self.first_block = self.options, 0
         require(options.shared_blocks < self.depth, f"shared_blocks must be below {self.depth}")
-        self.shared = Adapters(range(options.shared_blocks), options.r, self.width, shared=True)
+        require(options.r <= self.width, f"r must be at most {self.width}, for its rows to be orthonormal")
+        self.imprinted = options.training_head == "imprinted"
+        self.shared = Adapters(range(options.shared_blocks), options.r, self.width, True, options.simplified)
         self.specific: Any = nn.ModuleList()
         self.register_buffer("owners", torch.zeros(0, dtype=torch.long))  # each class's task
 
@@ -84,7 +96,7 @@ class CLLora(Method):
     def grow(self, rows: Tensor) -> None:
         self.owners = F.pad(self.owners, (0, len(self.classes) - len(self.owners))).index_fill(0, rows, len(self.log))
         blocks = range(self.options.shared_blocks, self.depth)
-        self.specific.append(Adapters(blocks, self.options.r, self.width, shared=False))
+        self.specific.append(Adapters(blocks, self.options.r, self.width, False, self.options.simplified))
         self._teacher = (copy.deepcopy(self.shared),)  # in a tuple, so that it is not saved
 
     def trainable(self) -> Iterable[nn.Parameter]:
@@ -101,18 +113,20 @@ class CLLora(Method):
         return self.backbone.pool(self._run(self.specific[-1], halfway))
 
     def losses(self, inputs: Inputs, labels: Tensor) -> dict[str, Tensor]:
-        *earlier, own = (F.normalize(adapters.weights, dim=0) for adapters in self.specific)
+        *earlier, own = (F.normalize(adapters.weights.flatten(), dim=0) for adapters in self.specific)
         overlap = sum(((own @ other).abs() for other in earlier), own.new_zeros(()))
+        overlap = overlap if self.options.simplified else overlap / max(len(earlier), 1)
         return super().losses(inputs, labels) | {"orthogonality": self.options.orthogonality_weight * overlap}
 
     def separate_step(self, inputs: Inputs) -> dict[nn.Parameter, Tensor]:
-        """Distil the class token that leaves the shared blocks, through the task's head."""
+        """Distil the class token that leaves the shared blocks, through the final norm and the task's head."""
         if not self.log or not self.options.kd_weight:
             return {}
         (teacher,), temperature = self._teacher, self.options.kd_temperature
+        pool = self.backbone.summary if self.options.simplified else self.backbone.pool
 
         def softened(adapters: Adapters) -> Tensor:
-            return self.task_logits(self.backbone.summary(self._run(adapters, inputs.tokens))) / temperature
+            return self.task_logits(pool(self._run(adapters, inputs.tokens))) / temperature
 
         with torch.no_grad():
             targets = softened(teacher).softmax(dim=1)

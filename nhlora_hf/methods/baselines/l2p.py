@@ -19,7 +19,7 @@ class L2P(Method):
         prompt_length: int = 5
         top_k: int = 5
         key_weight: float = 0.1
-        prompt_scale: float = 0.1  # published: 1, which is seven times the spread of DINOv2 tokens
+        prompt_scale: float = 0.1  # PILOT's 1 is seven times the spread of DINOv2's tokens
 
         def __post_init__(self) -> None:
             super().__post_init__()

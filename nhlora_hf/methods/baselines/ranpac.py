@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
@@ -66,14 +66,17 @@ class RidgeHead(TokenHead):
 
 
 class Bottleneck(nn.Module):
-    def __init__(self, width: int, inner: int, scale: float) -> None:
+    def __init__(self, width: int, inner: int, scale: float, dropout: float = 0.0) -> None:
         super().__init__()
+        self.dropout = dropout
         self.down, self.up, self.scale = nn.Linear(width, inner), nn.Linear(inner, width), scale
         for tensor in (self.down.bias, self.up.weight, self.up.bias):
             nn.init.zeros_(tensor)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return (self.scale * self.up(F.relu(self.down(tokens.float())))).to(tokens.dtype)
+        learning = self.training and self.up.weight.requires_grad
+        hidden = F.dropout(F.relu(self.down(tokens.float())), self.dropout, learning)
+        return (self.scale * self.up(hidden)).to(tokens.dtype)
 
 
 class RanPAC(Method):
@@ -82,11 +85,14 @@ class RanPAC(Method):
         adapter_width: int = 64
         adapter_scale: float = 0.1
         random_features: int = 10_000
+        adapter_dropout: float = 0.1
+        training_head: Literal["imprinted", "random"] = "imprinted"
 
         def __post_init__(self) -> None:
             super().__post_init__()
             check_range(self, "adapter_width", 1, 4096)
             check_range(self, "random_features", 1, 20_000)
+            check_range(self, "adapter_dropout", 0, 0.9)
 
     training_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 6e-3}
     drifts = False
@@ -95,9 +101,9 @@ class RanPAC(Method):
         options = self.options
         blocks = self.layers if options.layers_to_transform else range(self.depth)
         self.first_block = blocks[0]
-        self.adapters = nn.ModuleDict(
-            {str(index): Bottleneck(self.width, options.adapter_width, options.adapter_scale) for index in blocks}
-        )
+        self.imprinted = options.training_head == "imprinted"
+        settings = options.adapter_width, options.adapter_scale, options.adapter_dropout
+        self.adapters = nn.ModuleDict({str(index): Bottleneck(self.width, *settings) for index in blocks})
 
     def make_head(self) -> TokenHead:
         return RidgeHead(self.width, self.options.random_features)

@@ -1,5 +1,6 @@
 """What is particular to each baseline, against values worked by hand or by another library."""
 
+import json
 import math
 
 import pytest
@@ -7,15 +8,18 @@ import torch
 import torch.nn.functional as F
 from peft import LoraConfig, get_peft_model
 from sklearn.linear_model import Ridge
-from transformers import TrainerCallback
+from torch.utils.data import default_collate
+from transformers import TrainerCallback, get_scheduler
 
-from nhlora_hf import NHLoraError
+from nhlora_hf import ContinualArguments, NHLoraError, begin_task
+from nhlora_hf.cli.grid import read_grid
 from nhlora_hf.heads.token_heads import ClassMeans, TaskHead, TrainedTask
 from nhlora_hf.methods.base import Inputs
 from nhlora_hf.methods.baselines.cl_lora import importance
 from nhlora_hf.methods.baselines.coda_prompt import Components
 from nhlora_hf.methods.baselines.ranpac import RIDGES, Bottleneck, RidgeHead, best_ridge
 from tests.support import tiny
+from tests.support.processes import ROOT
 
 close = torch.testing.assert_close
 
@@ -163,13 +167,77 @@ def test_cl_lora_reweights_the_distillation_gradient_by_the_old_rows():
         block, changes = method.base.layers[0], up[0] @ method.shared.down[0]
         names = [f"attention.{role}_proj.weight" for role in "qv"]
         merged = {name: block.get_parameter(name) + change for name, change in zip(names, changes, strict=True)}
-        return method.objective(torch.func.functional_call(block, merged, inputs.tokens)[:, 0]) / 2
+        return (
+            method.objective(method.base.layernorm(torch.func.functional_call(block, merged, inputs.tokens))[:, 0]) / 2
+        )
 
     up = method.shared.up.add_(0.1 * torch.randn_like(old)).requires_grad_()
     loss = 5 * F.kl_div(logits(up).log_softmax(1), logits(old).detach().softmax(1), reduction="batchmean")
     close(method.separate_step(inputs)[up], torch.autograd.grad(loss, up)[0] * importance(old), atol=1e-4, rtol=1e-3)
-    method.specific[0].weights[:], method.specific[1].weights[:] = torch.tensor([3.0, 4.0]), torch.tensor([2.0, 0.0])
-    assert method.losses(inputs, torch.zeros(8).long())["orthogonality"].item() == pytest.approx(0.6e-4)
+
+
+@pytest.mark.parametrize(("simplified", "expected"), [(False, (0.6 + 0.8) / 2), (True, 0.6 + 0.8)])
+def test_cl_lora_averages_the_overlap_of_its_block_weights(simplified, expected):
+    method = tiny.method("cl_lora", simplified=simplified)
+    for name, weights in zip("abc", [[3.0, 4.0], [-4.0, 3.0], [2.0, 0.0]], strict=True):
+        method.admit([name])
+        method.specific[-1].weights.zero_().view(-1)[:2] = torch.tensor(weights)
+    method.objective = TaskHead(torch.ones(1, 32), None)
+    overlap = method.losses(inputs_of(method), torch.zeros(8).long())["orthogonality"]
+    assert overlap.item() == pytest.approx(expected * 1e-4)
+
+
+def test_cl_lora_starts_a_task_orthonormal_and_weights_q_and_v_apart():
+    method = tiny.method("cl_lora")
+    method.admit(["a"])
+    (own,) = method.specific
+    close(own.down @ own.down.mT, torch.eye(2).expand(2, 2, 2, 2), atol=1e-5, rtol=0)
+    own.weights[1], own.down[:], own.up[:] = torch.tensor([3.0, 5.0]), 1, 1
+    changes = [own.project(1, role, torch.ones(32), torch.zeros(32))[0].item() for role in "qkv"]
+    assert changes == [3 * 64, 0, 5 * 64]
+
+
+@pytest.mark.parametrize("name", ["cl_lora", "ranpac"])
+def test_the_authors_head_starts_at_random_and_learns_its_scale_from_one(name):
+    lesson = begin_task(method := tiny.method(name, training_head="random"), tiny.stream()[0], tiny.processor())
+    head = method.objective
+    assert head.weight.abs().max() <= 32**-0.5 and head(5 * head.weight).diagonal().tolist() == pytest.approx([1] * 4)
+    optimizer = lesson.optimizer(0.1)
+    lesson.loss(method, default_collate([lesson.dataset[0]])).backward()
+    optimizer.step()
+    assert abs(head.scale.item() - 1) == pytest.approx(0.1, abs=1e-3)
+
+
+def test_ranpac_drops_units_only_while_its_adapter_learns():
+    torch.manual_seed(0)
+    adapter, tokens = Bottleneck(1, 1, 1.0, 0.2), torch.ones(2000, 1)
+    adapter.down.weight.data[:], adapter.up.weight.data[:] = 1, 1
+    assert adapter(tokens).unique().tolist() == [0, 1.25] and 300 < (adapter(tokens) == 0).sum() < 500
+    assert (adapter.eval()(tokens) == 1).all() and (adapter.train().requires_grad_(False)(tokens) == 1).all()
+    assert tiny.method("ranpac").adapters["1"].dropout == 0.1
+
+
+def test_a_run_from_before_an_option_goes_on_as_it_began_unless_told_otherwise(tmp_path):
+    first, second, _ = tiny.stream()
+    tiny.trainer(tiny.method("ranpac", adapter_dropout=0.0), tmp_path).train_task(first)
+    results = json.loads((tmp_path / "results.json").read_text())
+    del results["config"]["method_args"]["adapter_dropout"]
+    (tmp_path / "results.json").write_text(json.dumps(results))
+    with pytest.raises(NHLoraError, match=r"adapter_dropout was 0\.0 and is now 0\.1"):
+        tiny.trainer(tiny.method("ranpac", adapter_dropout=0.1), tmp_path, resume=True).train_task(second)
+    resumed = tiny.trainer(tiny.method("ranpac"), tmp_path, resume=True).train_task(second)
+    assert resumed["config"]["method_args"]["adapter_dropout"] == 0
+
+
+def test_the_papers_grid_gives_coda_a_quarter_cosine():
+    cells = read_grid(ROOT / "configs/grids/section10.yaml", [], {})
+    keys = next(cell for name, cell in cells.items() if "coda_prompt" in name).given(ContinualArguments)
+    optimizer = torch.optim.SGD([torch.zeros(1)], 1.0)
+    schedule = get_scheduler(keys["lr_scheduler_type"], optimizer, 0, 100, keys["lr_scheduler_kwargs"])
+    steps = [0, 50, 100]
+    assert list(map(schedule.lr_lambdas[0], steps)) == pytest.approx(
+        [math.cos(0.99 * math.pi * n / 200) for n in steps]
+    )
 
 
 def test_cl_lora_distils_in_a_step_of_its_own(tmp_path):
