@@ -7,10 +7,10 @@
   vary: {method: [ranpac, coda_prompt, cl_lora, joint], learning_rate: *rates}
 - configs: *cifar50
   set: *both
-  vary: {method: [lora, cassle, co2l], learning_rate: [0.0002, 0.0007, 0.002]}
+  vary: {method: [lora, cassle, co2l, ewc, lwf, er, derpp, icarl], learning_rate: [0.0002, 0.0007, 0.002]}
 - configs: *cifar50
   set: *both
-  vary: {method: [l2p], learning_rate: [0.002, 0.006, 0.02]}
+  vary: {method: [l2p, dualprompt], learning_rate: [0.002, 0.006, 0.02]}
 - configs: *cifar50
   set: *both
   vary: {method: [ssl_finetune], learning_rate: [0.00007, 0.0002, 0.0007]}

@@ -15,10 +15,14 @@ from tests.support import tiny
 from tests.support.processes import stored_tensors
 
 NAMES = ["nhlora", "nhlora_paper", *tiny.METHODS, "co2l+nhlora", "lump+nhlora", "cassle+nhlora"]
+NAMES += ["cassle:moco", "cassle:swav"]
 TRAINING = {"learning_rate": 0.01, "num_train_epochs": 3}
 
 
 def make(name, base, **options):
+    """`name:loss` takes another base loss."""
+    name, _, loss = name.partition(":")
+    options |= {"base_loss": loss} if loss else {}
     options = {"head": "both"} | options if name.partition("+")[0] in tiny.METHODS else {}
     return tiny.method(name, ViTModel.from_pretrained(base, add_pooling_layer=False), **options)
 
@@ -100,7 +104,7 @@ def test_it_resumes_to_the_same_result(trained, base, tmp_path):
     assert resumed["accuracy_matrix"] == results["accuracy_matrix"]
 
 
-@pytest.mark.parametrize("name", tiny.BASELINES)
+@pytest.mark.parametrize("name", [*tiny.BASELINES, "derpp"])
 def test_the_calibrated_head_alone_scores_as_it_does_beside_the_own(name, base, tmp_path):
     def final(head, **arguments):
         model = make(name, base, head=head)
@@ -112,7 +116,7 @@ def test_the_calibrated_head_alone_scores_as_it_does_beside_the_own(name, base, 
     assert both["tasks"][-1]["calibrated_head"]["efficiency"].items() <= alone["tasks"][-1]["efficiency"].items()
 
 
-@pytest.mark.parametrize("name", [*tiny.BASELINES, "ssl_finetune", "si", "pnn", "cassle+nhlora"])
+@pytest.mark.parametrize("name", [*tiny.BASELINES, "ssl_finetune", "si", "pnn", "cassle+nhlora", "cassle:moco"])
 def test_nothing_of_single_images_outlives_a_stream(name, base, tmp_path):
     trainer = tiny.trainer(make(name, base), tmp_path, num_train_epochs=1)
     tasks = [tiny.task(tiny.names(tint, 1) + tiny.names("grey", 1), 19, tested=0) for tint in ("red", "blue")]

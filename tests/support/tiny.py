@@ -131,14 +131,18 @@ BASELINES = {
     "cl_lora": {"shared_blocks": 1, "r": 2},
     "lora": {"r": 2},
     "joint": {"r": 2},
+    "dualprompt": {"general_blocks": 1, "expert_blocks": 1},
+    "ewc": {"r": 2, "fisher_images": 6},
+    "lwf": {"r": 2},
 }
+REPLAY = {name: {"r": 2, "buffer_size": 10} for name in ("er", "derpp", "icarl")}
 
 
 VIEWS = {"r": 2, "projector_width": 16, "projector_warmup": 1}
 BUFFERED = VIEWS | {"buffer_size": 10}
 REPRESENTATION = dict.fromkeys(["ssl_finetune", "cassle", "si", "pnn"], VIEWS)
 REPRESENTATION |= dict.fromkeys(["co2l", "lump", "der"], BUFFERED)
-METHODS = BASELINES | REPRESENTATION | {"linear_probe": {}}
+METHODS = BASELINES | REPLAY | REPRESENTATION | {"linear_probe": {}}
 
 
 def method(name, model=None, **options):

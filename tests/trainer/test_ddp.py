@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from nhlora_hf import Classifier
 from tests.support import tiny
 from tests.support.processes import launch_two, succeed
-from tests.trainer.two_processes import BASELINES, TWO_VIEWS, VARIANTS, gathered_gradient, stream
+from tests.trainer.two_processes import BASELINES, TWO_VIEWS, VARIANTS, WITHOUT_CHANCE, gathered_gradient, stream
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +46,7 @@ def test_two_processes_agree_with_each_other_and_with_one(launched, tmp_path, na
 def test_a_baseline_in_two_processes_equals_one(launched, tmp_path, name):
     ours, theirs = (load_file(launched / f"{name}-{rank}.safetensors") for rank in (0, 1))
     assert not tiny.differing(ours, theirs)
-    model = tiny.method(name, head="both")
+    model = tiny.method(name, head="both", **WITHOUT_CHANCE.get(name, {}))
     tiny.trainer(model, tmp_path, optim="sgd").train_stream(stream()[:2])
     for key, expected in model.tensors().items():
         if not key.endswith("basis"):  # an eigenvector's sign is arbitrary

@@ -22,9 +22,11 @@ VARIANTS = {
     "paper": ("nhlora_paper", {}),
 }
 
-BASELINES = ("ranpac", "l2p", "coda_prompt", "cl_lora", "lora")
-# These draw their own views in each process, so they can only agree with each other.
+BASELINES = ("ranpac", "l2p", "coda_prompt", "cl_lora", "lora", "ewc", "lwf")
+WITHOUT_CHANCE = {"ranpac": {"adapter_dropout": 0.0}}  # each process would drop other units
+# These draw their own views or kept images in each process, so they can only agree with each other.
 TWO_VIEWS = {"co2l": {}, "lump+nhlora": {}, "cassle": {"base_loss": "byol"}, "der": {}, "si": {}}
+TWO_VIEWS |= {"derpp": {}, "ssl_finetune": {"base_loss": "moco"}}
 
 
 def stream():
@@ -51,7 +53,7 @@ def main(folder):
         save_file(tiny.tensors(model) | Adapter(model).state.tensors, own.with_suffix(".safetensors"))
         own.with_suffix(".json").write_text(json.dumps(results | {"world_size": dist.get_world_size()}))
     for name in BASELINES:
-        model = tiny.method(name, head="both")
+        model = tiny.method(name, head="both", **WITHOUT_CHANCE.get(name, {}))
         tiny.trainer(model, folder / name, per_device_train_batch_size=8, optim="sgd").train_stream(stream()[:2])
         save_file(model.tensors(), folder / f"{name}-{dist.get_rank()}.safetensors")
     for name, options in TWO_VIEWS.items():

@@ -40,7 +40,7 @@ class Components(nn.Module):
         return (weights @ prompts).unflatten(1, (2, self.length, self.width))
 
 
-def _with_prefix(prefixes: Tensor, role: str, inputs: Tensor, outputs: Tensor) -> Tensor:
+def with_prefix(prefixes: Tensor, role: str, inputs: Tensor, outputs: Tensor) -> Tensor:
     return outputs if role == "q" else torch.cat([prefixes[:, "kv".index(role)].to(outputs.dtype), outputs], dim=1)
 
 
@@ -90,5 +90,5 @@ class CodaPrompt(Method):
     def token(self, inputs: Inputs) -> Tensor:
         tokens = inputs.tokens
         for index, pool in enumerate(self.pools):
-            tokens = self.backbone.altered_block(index, tokens, partial(_with_prefix, pool(inputs.query)))
+            tokens = self.backbone.altered_block(index, tokens, partial(with_prefix, pool(inputs.query)))
         return self.backbone.class_token(tokens, len(self.pools))

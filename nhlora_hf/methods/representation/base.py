@@ -25,11 +25,10 @@ from nhlora_hf.methods.nhlora import task as nhlora_steps
 from nhlora_hf.methods.nhlora.method import NHLora
 from nhlora_hf.methods.nhlora.objective import RATES, steer_routers
 from nhlora_hf.methods.nhlora.task_state import NHLoraTask
-from nhlora_hf.methods.representation import hosting, self_supervision
+from nhlora_hf.methods.representation import hosting, moco, self_supervision
 from nhlora_hf.methods.representation.self_supervision import per_view
 from nhlora_hf.methods.representation.views import Views
 
-MAX_BUFFER = 20_000
 # The heads start at random, and the adapters at a good backbone. The dot keeps `nhlora_parts` from matching.
 VIEW_RATES = {"memory.": Rate(5.0), ".lora_": Rate(1.0, decays=True), "columns.": Rate(1.0)} | RATES
 
@@ -41,7 +40,7 @@ class ViewTask(MethodTask):
     teacher: Any = None  # the method as it stood before the task
     planned: NHLoraTask | None = None  # on NH-LoRA's adapters
     buffer: Any = None  # a `Reservoir`, for methods that replay
-    average: dict[str, Tensor] = field(default_factory=dict)  # BYOL's moving average of the weights
+    average: dict[str, Tensor] = field(default_factory=dict)  # the moving average of the weights, for BYOL and MoCo
     scratch: dict[str, Tensor] = field(default_factory=dict)  # a method's own, which a resumed task rebuilds
 
 
@@ -102,8 +101,9 @@ class ViewMethod(Method):
 
     def projection_losses(self, current: ViewTask, hidden: Tensor, projected: Tensor) -> dict[str, Tensor]:
         targets = self._averaged(current.average, hidden) if current.average else None
+        queue = current.step_state.get("queue")
         with self.exact():
-            return {self.base_loss: self_supervision.loss(self.base_loss, self.memory, projected, targets)}
+            return {self.base_loss: self_supervision.loss(self.base_loss, self.memory, projected, targets, queue)}
 
     def hidden_views(self, current: ViewTask, images: Tensor) -> Tensor:
         """[B, views, H, W, 3] -> the frozen blocks' output for each view, an image's views side by side."""
@@ -166,11 +166,14 @@ class ViewMethod(Method):
             current.planned = nhlora_steps.begin_task(self.nhlora, Task(task.train, unlabeled=True), settings)
             current.objective, current.optimizer_hooks = current.planned.objective, current.planned.optimizer_hooks
         unfreeze(current, [*self.trainable(), *(w for head in self.heads_to_train() for w in head.parameters())])
-        for name, weight in self.named_parameters() if self.base_loss == "byol" else []:
+        for name, weight in self.named_parameters() if self.base_loss in self_supervision.AVERAGED else []:
             if weight.requires_grad and name.startswith(("base.", "memory.projector.")):
                 current.average[name] = weight.detach().clone()
         current.rates = VIEW_RATES
         current.step_state = {"steps": torch.tensor(0)} | {f"average.{n}": v for n, v in current.average.items()}
+        if self.base_loss == "moco":
+            features = self_supervision.projection_width(self.base_loss, self.options.projector_width)
+            current.step_state["queue"] = moco.new_queue(len(current.cache), features).to(self.device)
 
         @torch.no_grad()
         def stepped(optimizer: torch.optim.Optimizer, *_: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 from torch import Tensor, nn
 
 from nhlora_hf.fields import check_range
-from nhlora_hf.methods.representation import losses
+from nhlora_hf.methods.representation import losses, swav
 from nhlora_hf.methods.representation.base import ViewMethod, ViewTask
 from nhlora_hf.methods.representation.self_supervision import per_view, perceptron, projection_width
 
@@ -15,6 +15,8 @@ DISTILLATIONS: dict[str, Any] = {
     "barlow": losses.barlow_distillation,
     "byol": losses.cosine_distance,
     "vicreg": losses.vicreg_distillation,
+    "moco": losses.contrastive_distillation,
+    "swav": swav.distillation,
 }
 
 
@@ -22,7 +24,7 @@ class CaSSLe(ViewMethod):
     @dataclass
     class Options(ViewMethod.Options):
         adapters: Literal["lora", "nhlora"] = "lora"
-        base_loss: Literal["simclr", "barlow", "byol", "vicreg"] = "simclr"
+        base_loss: Literal["simclr", "barlow", "byol", "vicreg", "moco", "swav"] = "simclr"
         distillation_weight: float = 1.0
 
         def __post_init__(self) -> None:
@@ -33,13 +35,14 @@ class CaSSLe(ViewMethod):
 
     def make_heads(self) -> dict[str, nn.Module]:
         output = projection_width(self.base_loss, wide := self.options.projector_width)
-        return super().make_heads() | {"distiller": perceptron(output, wide, output)}
+        heads = super().make_heads() | {"distiller": perceptron(output, wide, output)}
+        return heads | ({"distiller_prototypes": swav.Prototypes(output)} if self.base_loss == "swav" else {})
 
     def distils(self) -> bool:
         return bool(self.log)
 
     def heads_to_train(self) -> list[nn.Module]:
-        return [head for name, head in self.memory.items() if name != "distiller" or self.distils()]
+        return [head for name, head in self.memory.items() if not name.startswith("distiller") or self.distils()]
 
     def has_new_head(self) -> bool:
         return len(self.log) < 2
@@ -50,5 +53,10 @@ class CaSSLe(ViewMethod):
             frozen, distance = self.taught(current, hidden), DISTILLATIONS[self.base_loss]
             with self.exact():
                 predicted = per_view(self.memory.distiller, projected)
+                if self.base_loss == "swav":
+                    predicted, frozen = (
+                        self.memory.distiller_prototypes(predicted),
+                        current.teacher.memory.prototypes(frozen),
+                    )
                 terms["distillation"] = self.options.distillation_weight * distance(predicted, frozen)
         return terms

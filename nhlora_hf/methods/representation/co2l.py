@@ -13,9 +13,10 @@ from nhlora_hf.data.streams import Task
 from nhlora_hf.data.training_items import TrainingItems
 from nhlora_hf.distributed import gather
 from nhlora_hf.fields import check_range
+from nhlora_hf.methods.baselines.replay import MAX_BUFFER
 from nhlora_hf.methods.interface import TaskSettings
 from nhlora_hf.methods.losses import relation_distillation
-from nhlora_hf.methods.representation.base import MAX_BUFFER, ViewMethod, ViewTask
+from nhlora_hf.methods.representation.base import ViewMethod, ViewTask
 from nhlora_hf.methods.representation.losses import supcon
 from nhlora_hf.methods.representation.self_supervision import perceptron
 from nhlora_hf.methods.representation.views import picture

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from nhlora_hf.data.streams import Task
 from nhlora_hf.fields import check_range
+from nhlora_hf.methods.baselines.replay import MAX_BUFFER
 from nhlora_hf.methods.interface import TaskSettings
-from nhlora_hf.methods.representation.base import MAX_BUFFER, ViewMethod, ViewTask
+from nhlora_hf.methods.representation.base import ViewMethod, ViewTask
 from nhlora_hf.methods.representation.reservoir import open_reservoir
 
 

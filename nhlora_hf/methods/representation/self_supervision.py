@@ -5,10 +5,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from nhlora_hf.methods.representation import losses
+from nhlora_hf.methods.representation import losses, moco, swav
 
-NARROW = 256  # the output of SimCLR's and BYOL's heads
-MOMENTUM = 0.99  # of BYOL's moving average
+NARROW = {"simclr": 256, "byol": 256, "moco": 128, "swav": 128}  # the output of these heads
+AVERAGED = ("byol", "moco")  # their targets come from a moving average of the model
+MOMENTUM = 0.99  # of that average
 SYMMETRIC = {"simclr": losses.simclr, "barlow": losses.barlow_twins, "vicreg": losses.vicreg}
 
 
@@ -26,7 +27,7 @@ def per_view(head: Any, views: Tensor) -> Tensor:
 
 
 def projection_width(base_loss: str, wide: int) -> int:
-    return min(wide, NARROW) if base_loss in ("simclr", "byol") else wide
+    return min(wide, NARROW.get(base_loss, wide))
 
 
 def make_heads(base_loss: str, width: int, wide: int) -> dict[str, nn.Module]:
@@ -36,14 +37,22 @@ def make_heads(base_loss: str, width: int, wide: int) -> dict[str, nn.Module]:
         return {"projector": projector, "predictor": perceptron(wide, wide // 4, wide)}
     if base_loss == "byol":
         return {"projector": perceptron(width, 2 * wide, output), "predictor": perceptron(output, 2 * wide, output)}
-    if base_loss == "simclr":
+    if base_loss == "swav":
+        return {"projector": perceptron(width, wide, output), "prototypes": swav.Prototypes(output)}
+    if base_loss in ("simclr", "moco"):
         return {"projector": perceptron(width, wide, output, norm=False)}
     return {"projector": perceptron(width, wide, wide, wide)}
 
 
-def loss(base_loss: str, heads: Any, projected: Tensor, averaged: Tensor | None) -> Tensor:
-    """`projected` [N, 2, features]; `averaged` is the same under BYOL's moving average."""
+def loss(base_loss: str, heads: Any, projected: Tensor, averaged: Tensor | None, queue: Tensor | None) -> Tensor:
+    """`projected` [N, 2, features]; `averaged` is the same under the moving average. MoCo's `queue` moves on."""
     if base_loss in SYMMETRIC:
         return SYMMETRIC[base_loss](projected)
+    if base_loss == "swav":
+        return swav.loss(heads.prototypes(projected))
+    if queue is not None and averaged is not None:
+        contrast = moco.loss(projected, averaged, queue)
+        moco.enqueue(queue, averaged)
+        return contrast
     predicted = per_view(heads.predictor, projected)
     return losses.simsiam(predicted, projected) if averaged is None else losses.byol(predicted, averaged)

@@ -9,4 +9,4 @@ from nhlora_hf.methods.representation.base import ViewMethod
 class SSLFinetune(ViewMethod):
     @dataclass
     class Options(ViewMethod.Options):
-        base_loss: Literal["simsiam", "barlow", "simclr", "byol", "vicreg"] = "simsiam"
+        base_loss: Literal["simsiam", "barlow", "simclr", "byol", "vicreg", "moco", "swav"] = "simsiam"
