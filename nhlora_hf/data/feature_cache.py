@@ -79,7 +79,7 @@ class FeatureCache:
             self.kept = self._fill(first)
         elif disk is not None:
             self.file = on_main_process(lambda: disk.reserve(examples.fingerprint, first, len(self)))
-            self.kept = self.file and self._fill_file(first, self.file)
+            self.kept = None if self.file is None else self._fill_file(first, self.file)
 
     def __len__(self) -> int:
         return len(self.labels)
