@@ -21,6 +21,7 @@ class HeadSettings:
         shrinkage: The ridge, as a multiple of the mean variance.
         patch_gain: How much to lean on the pooled patches. None lets held-out images decide.
         reject_rate: The share of known images that the thresholds are to reject.
+        distances: Whether a head that can is to keep what its `familiarity` needs. Format 1 does not.
     """
 
     width: int
@@ -28,6 +29,7 @@ class HeadSettings:
     shrinkage: float
     patch_gain: float | None
     reject_rate: float
+    distances: bool = False
 
     @property
     def features(self) -> int:
@@ -81,6 +83,14 @@ class Head(nn.Module):
         """
         return F.normalize(features.float(), dim=1) @ self.weight.float().T
 
+    def familiarity(self, features: Tensor) -> Tensor | None:
+        """[B]: what novelty is judged by, high for known images. With None, the top cosine is.
+
+        Args:
+            features: [B, features].
+        """
+        return None
+
     def imprint(self, class_means: Tensor) -> Tensor:
         """Rows that stand for new classes until the task ends.
 
@@ -114,10 +124,14 @@ class Head(nn.Module):
         Args:
             logits: [B, classes].
         """
-        (best, classes), thresholds = logits.max(dim=1), self.thresholds
-        if self.members is not None:
-            thresholds = F.pad(thresholds, (0, 1), value=torch.inf)[self.members.to(logits.device)].amin(dim=1)
-        return best < self.scale * thresholds[classes]
+        best, classes = logits.max(dim=1)
+        return best < self.scale * self.class_thresholds()[classes]
+
+    def class_thresholds(self) -> Tensor:
+        """[classes]. A merged class has the lowest of its parts'."""
+        if self.members is None:
+            return self.thresholds
+        return F.pad(self.thresholds, (0, 1), value=torch.inf)[self.members.to(self.thresholds.device)].amin(dim=1)
 
     def grow(self, class_means: Tensor) -> None:
         """Add a row for each new class, leaving the old classes' logits as they are.
@@ -127,6 +141,14 @@ class Head(nn.Module):
         """
         self.weight = torch.cat([self.weight, self.imprint(class_means)])
         self.thresholds = F.pad(self.thresholds, (0, len(class_means)), value=-1.0)
+
+    def keep_rows(self, rows: Tensor) -> None:
+        """Drop all other rows.
+
+        Args:
+            rows: Those that stay, in their new order.
+        """
+        self.weight, self.thresholds = self.weight[rows], self.thresholds[rows]
 
     def group_rows(self, row_classes: list[int]) -> None:
         """Set `members` [classes, most rows], which lists each class's rows, padded with -1.

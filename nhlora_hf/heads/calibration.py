@@ -10,6 +10,7 @@ from torch import Tensor
 from nhlora_hf.heads.base import TRAINING_SCALE, Head
 from nhlora_hf.heads.collection import NewClasses
 from nhlora_hf.heads.held_out import HeldOut, best_log_scale
+from nhlora_hf.heads.novelty import novelty_scores, threshold_at
 from nhlora_hf.heads.patch_gain import GAINS, chosen_gain, gain_losses
 from nhlora_hf.heads.statistics import ClassStatistics
 
@@ -25,12 +26,12 @@ class Confidence:
     log_scale: Tensor  # [classes]: the best softmax scale, times the mean unit
     units: Tensor  # [classes], under the present head
     gain_losses: Tensor  # [classes, GAINS]: their summed log loss under each gain of the pooled patches
+    distances: Tensor | None = None  # [classes, QUANTILES] of the head's `familiarity`; zeros if it has none
 
     @classmethod
     def empty(cls, classes: int, device: torch.device) -> Self:
-        return cls(
-            *(torch.zeros(classes, *shape, device=device) for shape in [(), (QUANTILES,), (), (), (len(GAINS),)])
-        )
+        shapes = [(), (QUANTILES,), (), (), (len(GAINS),), (QUANTILES,)]
+        return cls(*(torch.zeros(classes, *shape, device=device) for shape in shapes))
 
 
 def teach_head(
@@ -63,30 +64,36 @@ def calibrate(head: Head, statistics: ClassStatistics, confidence: Confidence) -
         head.thresholds = torch.full_like(weights, -1.0)
         return
     head.scale = ((confidence.log_scale * weights).sum() / weights.sum()).exp() / confidence.units.mean()
-    level = _weighted_quantiles(confidence.quantiles, weights, weights.new_tensor([head.settings.reject_rate]))
-    head.thresholds = level * confidence.units
+    scores = novelty_scores(confidence.quantiles, confidence.images, float(confidence.units.mean()))
+    head.thresholds = threshold_at(scores, head.settings.reject_rate) * confidence.units / confidence.units.mean()
 
 
 def _score_held_out(head: Head, statistics: ClassStatistics, confidence: Confidence, sample: HeldOut) -> None:
     """Record how images score once `head` is fitted without them. The statistics must hold them."""
-    scored = []
+    scored, familiarities = [], []
     for fold in sample.folds(statistics, head.settings.width):
         units = head.fit(fold.others, chosen_gain(confidence.gain_losses, head.settings), fold.floor)
         cosines = head.cosines(fold.features)
         top, best = cosines.max(dim=1)
         scored.append((cosines / units.mean(), top / units[best], fold.rows))
+        if (familiarity := head.familiarity(fold.features)) is not None:
+            familiarities.append(familiarity)
     if not scored:
         return
     relative, tops, rows = (torch.cat(parts) for parts in zip(*scored, strict=True))
     log_scale, _ = best_log_scale(relative, rows)
     levels = (torch.arange(QUANTILES, device=tops.device) + 0.5) / QUANTILES
+    recorded = [(confidence.quantiles, tops)]
+    if familiarities and confidence.distances is not None:
+        recorded.append((confidence.distances, torch.cat(familiarities)))
     for row in rows.unique().tolist():
-        own, held = tops[rows == row], float(confidence.images[row])
-        weights = own.new_tensor([held / QUANTILES] * QUANTILES + [1.0] * len(own))
-        values = torch.cat([confidence.quantiles[row], own])
-        confidence.quantiles[row] = _weighted_quantiles(values[:, None], weights, levels)
-        confidence.log_scale[row] = confidence.log_scale[row].lerp(log_scale, len(own) / (held + len(own)))
-        confidence.images[row] += len(own)
+        count, held = int((rows == row).sum()), float(confidence.images[row])
+        weights = tops.new_tensor([held / QUANTILES] * QUANTILES + [1.0] * count)
+        for quantiles, scores in recorded:
+            values = torch.cat([quantiles[row], scores[rows == row]])
+            quantiles[row] = _weighted_quantiles(values[:, None], weights, levels)
+        confidence.log_scale[row] = confidence.log_scale[row].lerp(log_scale, count / (held + count))
+        confidence.images[row] += count
 
 
 def _weighted_quantiles(values: Tensor, row_weights: Tensor, levels: Tensor) -> Tensor:

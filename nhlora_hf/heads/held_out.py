@@ -1,19 +1,34 @@
 """A sample of the open task's features, and the statistics as they would be without a part of it."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.feature_cache import FeatureCache
 from nhlora_hf.distributed import sum_over_processes
 from nhlora_hf.heads.statistics import ClassStatistics
 
 SAMPLE_IMAGES = 2048
 FOLDS = 4
+Listener = Callable[[Examples, Tensor], None]
+_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+
+
+@contextmanager
+def overhearing(listener: Listener) -> Iterator[None]:
+    """Show `listener` the images and the features of each sample that this thread collects meanwhile."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
 
 
 @dataclass
@@ -30,6 +45,7 @@ class HeldOut:
     def __init__(self, cache: FeatureCache, rows: Tensor, features: int) -> None:
         """`rows` are those of the cache's classes in the head."""
         sample = cache.balanced_sample(SAMPLE_IMAGES)
+        self._examples = cache.examples.select(sample.tolist()) if _listener.get() else None
         self._places = torch.full((len(cache),), -1).index_copy(0, sample, torch.arange(len(sample))).to(rows.device)
         self.rows = rows[cache.labels[sample].to(rows.device)]
         self.features = torch.zeros(len(sample), features, device=rows.device)
@@ -40,6 +56,8 @@ class HeldOut:
 
     def reduce(self) -> None:
         sum_over_processes(self.features)
+        if (listener := _listener.get()) and self._examples is not None:
+            listener(self._examples, self.features)
 
     def folds(self, statistics: ClassStatistics, width: int) -> Iterator[Fold]:
         """`statistics` must hold the sample. A class's only image is in no fold."""

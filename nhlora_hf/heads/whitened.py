@@ -6,6 +6,7 @@ from torch import Tensor
 
 from nhlora_hf.devices import off_mps
 from nhlora_hf.heads.base import Head, HeadSettings
+from nhlora_hf.heads.distance import RelativeDistance
 from nhlora_hf.heads.statistics import ClassStatistics
 
 NORM_RANK = 128
@@ -25,6 +26,7 @@ class WhitenedHead(Head):
         self.register_buffer("centre", torch.zeros(features))
         self.register_buffer("gain", torch.ones(features))
         self.register_buffer("basis", torch.zeros(min(self.norm_rank, features), features))
+        self.distance = RelativeDistance(rows, features) if settings.distances and not self.trains_rows else None
 
     def standardise(self, features: Tensor) -> Tensor:
         return (features - self.centre) * self.gain
@@ -40,6 +42,23 @@ class WhitenedHead(Head):
             norm = self.whiten(standardised).norm(dim=1, keepdim=True).clamp_min(1e-6)
             return standardised @ self.weight.float().T / norm
 
+    def familiarity(self, features: Tensor) -> Tensor | None:
+        if self.distance is None:
+            return None
+        with torch.autocast(features.device.type, enabled=False):
+            standardised = self.standardise(features.float())
+            return self.distance(standardised, self.whiten(standardised), self.weight)
+
+    def grow(self, class_means: Tensor) -> None:
+        if self.distance is not None:
+            self.distance.keep_rows(torch.arange(len(self.weight), device=self.weight.device), len(class_means))
+        super().grow(class_means)
+
+    def keep_rows(self, rows: Tensor) -> None:
+        if self.distance is not None:
+            self.distance.keep_rows(rows)
+        super().keep_rows(rows)
+
     def imprint(self, class_means: Tensor) -> Tensor:
         return self.whiten(F.normalize(self.whiten(self.standardise(class_means)), dim=1))
 
@@ -50,7 +69,8 @@ class WhitenedHead(Head):
         features, total = len(covariance), float(covariance.trace())
         self.basis, rest = _leading_directions(covariance, len(self.basis), ridge)
         covariance.diagonal().add_(ridge)
-        precision = torch.cholesky_inverse(torch.linalg.cholesky(off_mps(covariance))).to(covariance.device)
+        cholesky = torch.linalg.cholesky(off_mps(covariance))
+        precision = torch.cholesky_inverse(cholesky).to(covariance.device)
 
         means = self.standardise(statistics.means)
         rows = means @ precision
@@ -63,6 +83,8 @@ class WhitenedHead(Head):
         signal = (signals * counts).sum() / counts.sum()
         norms = (lengths * signal / (signal + noise / counts)).sqrt()
         self.weight = rows * rest**0.5 / norms[:, None]
+        if self.distance is not None:
+            self.distance.fit(means, cholesky, norms, rest)
         return (signals * signal).sqrt() / (norms * (signal + noise).sqrt())
 
 

@@ -33,6 +33,12 @@ class HeldBackRecord(TypedDict):
     accuracy: float
 
 
+class EditRecord(TypedDict):
+    rename: dict[str, str]
+    merge: dict[str, str]
+    retire: list[str]
+
+
 class TaskRecord(TypedDict):
     task: int
     classes: list[str]
@@ -45,6 +51,7 @@ class TaskRecord(TypedDict):
     slots: list[SlotsRecord]
     unlabeled: NotRequired[bool]
     held_back: NotRequired[HeldBackRecord | None]
+    edit: NotRequired[EditRecord]
 
 
 def log_entry(number: int, head_only: str | None, task: Task | None = None, new_classes: int = 0) -> dict[str, Any]:

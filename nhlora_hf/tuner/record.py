@@ -6,14 +6,16 @@ with the settings, as AdaLoRA's `rank_pattern` does, and is the only place from 
 
 import json
 from dataclasses import dataclass, field, fields
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 
 from peft import PeftConfig
 from peft.utils import CONFIG_NAME
 
-from nhlora_hf.errors import require
+from nhlora_hf.errors import NHLoraError, require
 from nhlora_hf.fields import check_range, check_type, check_types
+from nhlora_hf.heads.novelty import SHARES
 from nhlora_hf.locations import locate_base
 from nhlora_hf.tuner.state import ContinualState, StateSource
 
@@ -35,6 +37,8 @@ class AdapterRecord(PeftConfig):
     base_fingerprint: str | None = None
     parent_fingerprint: str | None = None
     fingerprint: str | None = None
+    keeps_distances: bool = False
+    novelty_scores: list[float] | None = None  # as it was saved: read `current_novelty_scores`
 
     def __post_init__(self) -> None:
         check_types(self, ["format_version"])
@@ -56,6 +60,11 @@ class AdapterRecord(PeftConfig):
             len(self.classes) == len(set(self.classes)) == len(set(self.class_ids)) == len(self.class_ids),
             "the adapter's classes must be distinct, with one id each",
         )
+        scores = self.novelty_scores or []
+        require(
+            len(scores) in (0, len(SHARES)) and all(low < high for low, high in pairwise(scores)),
+            f"novelty_scores must be {len(SHARES)} rising numbers; copy or download the adapter again",
+        )
         if isinstance(base := self.base_model_name_or_path, str):  # here, as `AutoPeftModel` calls nothing else of ours
             self.base_model_name_or_path: str | None = locate_base(base, self.base_fingerprint)
         self.state_source = StateSource(ContinualState())
@@ -69,11 +78,23 @@ class AdapterRecord(PeftConfig):
         position = {name: index for index, name in enumerate(self.classes)}
         self.row_classes = [] if names == self.classes else [position[name] for name in names]
 
+    def current_novelty_scores(self) -> list[float]:
+        """What `heads/novelty.py` needs. Format 1 did not save them, so there they come from the continual state."""
+        if self.novelty_scores is None or not self.state_source.is_stored:
+            try:
+                state = self.state_source.get()
+            except NHLoraError:  # prediction goes on without them, and does not ask the Hub again
+                state, self.novelty_scores = None, []
+            if state and state.log and state.log[-1]["fingerprint"] == self.fingerprint:
+                return state.novelty_scores
+        return self.novelty_scores or []
+
     def save_pretrained(self, save_directory: str, **kwargs: Any) -> None:
         super().save_pretrained(save_directory, **kwargs)
         path = Path(save_directory, CONFIG_NAME)
         stored = json.loads(path.read_bytes())
         del stored["task_type"]  # the Hub warns of a null one
+        stored["novelty_scores"] = self.current_novelty_scores() or None
         path.write_bytes(json.dumps(stored, indent=2).encode())
         if self.task_index and (state := self.state_source.get()) is not None:
             state.save(Path(save_directory))

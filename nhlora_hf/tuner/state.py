@@ -1,10 +1,10 @@
-"""`continual_state.safetensors`: what only further learning needs. The tuner carries it without reading it."""
+"""`continual_state.safetensors`: what only further learning needs. The tuner carries it, and reads only its scores."""
 
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,6 +17,9 @@ from torch import Tensor
 
 from nhlora_hf.errors import NHLoraError, require
 from nhlora_hf.fields import matches
+from nhlora_hf.heads.calibration import QUANTILES
+from nhlora_hf.heads.distance import MIN_ROWS
+from nhlora_hf.heads.novelty import novelty_scores
 from nhlora_hf.locations import hub_failure
 from nhlora_hf.tuner.log import TaskRecord
 
@@ -36,6 +39,19 @@ class ContinualState:
     tensors: dict[str, Tensor] = field(default_factory=dict)
     log: list[dict[str, Any]] = field(default_factory=list)
 
+    @cached_property
+    def novelty_scores(self) -> list[float]:
+        """The little of it that prediction needs. Empty if it is damaged, which learning will say."""
+        names = ("quantiles", "distances", "images", "units")
+        quantiles, distances, images, units = (self.tensors.get(f"confidence.{name}", torch.zeros(0)) for name in names)
+        unit, rows = float(units.mean()), images.numel()
+        if rows >= MIN_ROWS and distances.any():
+            quantiles, unit = distances, 1.0
+        whole = (quantiles.shape, images.shape) == ((rows, QUANTILES), (rows,)) and (images >= 0).all()
+        return (
+            novelty_scores(quantiles, images, unit) if whole and (quantiles.T * images * unit).isfinite().all() else []
+        )
+
     def save(self, folder: Path) -> None:
         """Write the state. The log goes in the file's header while it fits there, and else in a tensor.
 
@@ -54,6 +70,7 @@ class StateSource:
 
     def __init__(self, state: ContinualState | Callable[[], ContinualState | None]) -> None:
         self._state: ContinualState | Callable[[], ContinualState | None] | None = state
+        self.is_stored = callable(state)  # or else learning has just made it
 
     @classmethod
     def stored(cls, location: str, subfolder: str | None, hub_options: dict[str, Any]) -> Self:

@@ -80,8 +80,8 @@ def assign_rows(adapter: Adapter, cache: FeatureCache) -> Tensor:
 
 def _keep_rows(adapter: Adapter, state: LearningState, owners: dict[int, str]) -> None:
     """`owners` maps each row that stays to its class."""
-    rows, head = torch.tensor(list(owners), dtype=torch.long, device=adapter.device), adapter.head
+    rows = torch.tensor(list(owners), dtype=torch.long, device=adapter.device)
     state.change_classes(lambda own: own[rows])
-    head.weight, head.thresholds = head.weight[rows], head.thresholds[rows]
+    adapter.head.keep_rows(rows)
     adapter.config.name_rows(list(owners.values()))
     adapter.sync()

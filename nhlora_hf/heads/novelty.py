@@ -1,0 +1,99 @@
+"""Novelty: the share of known images that score higher than an image does.
+
+Known images therefore spread evenly between 0 and 1, and rejecting those above 1 - P rejects a share P of them.
+"""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nhlora_hf.heads.base import Head
+from nhlora_hf.heads.distance import MIN_ROWS
+
+# The shares of known images that score below each of an adapter's `novelty_scores`.
+SHARES = (0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
+TAIL = 4  # how many points set the slope with which a curve goes on past its ends
+FINE_LEVELS = 200
+LEAST_GAP = 1e-4
+_hooking = threading.Lock()
+
+
+def novelty_scores(quantiles: Tensor, images: Tensor, unit: float = 1.0) -> list[float]:
+    """The scores at `SHARES`. Empty if no image was ever held out.
+
+    Args:
+        quantiles: [rows, levels], of held-out images' scores, at evenly spaced levels.
+        images: [rows]: how many images each row stands for.
+        unit: What they are to be multiplied by.
+    """
+    levels = quantiles.shape[1]
+    weights = images.clamp_max(levels).cpu().numpy()  # so that large classes do not speak for all
+    if not weights.any():
+        return []
+    # A class's lowest quantile stands for a twentieth of it, which is too coarse for a rate of 2%.
+    coarse, fine = ((np.arange(count) + 0.5) / count for count in (levels, FINE_LEVELS))
+    spreading = np.stack([_along(_logit(fine), _logit(coarse), column) for column in np.eye(levels)])
+    values = (quantiles.cpu().double().numpy()[weights > 0] @ spreading).ravel()
+    scores = np.quantile(values, SHARES, weights=weights[weights > 0].repeat(FINE_LEVELS), method="inverted_cdf")
+    steps = LEAST_GAP * np.arange(len(SHARES))
+    return (np.maximum.accumulate(scores * unit - steps) + steps).round(6).tolist()
+
+
+def threshold_at(scores: Sequence[float], reject_rate: float) -> float:
+    """The score below which a share `reject_rate` of known images falls."""
+    return float(_along(_logit([np.clip(reject_rate, 1e-12, 1 - 1e-12)]), _logit(SHARES), np.array(scores))[0])
+
+
+def logits_and_features(model: Any, head: Head, pixel_values: Tensor) -> tuple[Tensor, Tensor]:
+    """The model's own forward pass, and whatever it handed to its head. Several threads may call this at once."""
+    seen, thread = [], threading.get_ident()
+
+    def keep(module: Head, inputs: tuple[Tensor]) -> None:
+        if threading.get_ident() == thread:
+            seen.append(inputs[0])
+
+    with _hooking:
+        hook = head.register_forward_pre_hook(keep)
+    with hook:
+        return model(pixel_values=pixel_values).logits, seen[0]
+
+
+def by_distance(head: Head, features: Tensor) -> Tensor | None:
+    """[B]: the head's `familiarity`, if that is what its novelty is judged by."""
+    return head.familiarity(features) if len(head.weight) >= MIN_ROWS else None
+
+
+def by_cosine(head: Head, logits: Tensor) -> Tensor:
+    """[B]: the top cosine, as a class of the mean unit would have it."""
+    best, classes = logits.float().max(dim=1)
+    # The thresholds are in proportion to the units, which only the continual state holds.
+    units = (head.class_thresholds() / head.thresholds.mean()).float().nan_to_num(1.0)
+    return best / (head.scale * units[classes])
+
+
+def novelty(scores: Sequence[float], score: Tensor) -> Tensor:
+    """[B], between 0 and 1, from the adapter's `novelty_scores` and each image's own. It is made of what ONNX has."""
+    knots, odds = np.array(scores), _logit(SHARES)
+    starts, widths, rises = (score.new_tensor(own.tolist()) for own in (knots[:-1], *np.diff([knots, odds])))
+    inside = ((score[:, None] - starts) / widths).clamp(0, 1) @ rises
+    low, high = _end_slopes(knots, odds)
+    outside = low * (score - scores[0]).clamp_max(0) + high * (score - scores[-1]).clamp_min(0)
+    return torch.sigmoid(-(float(odds[0]) + inside + outside))
+
+
+def _along(points: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Interpolate, and go on straight past both ends."""
+    low, high = _end_slopes(x, y)
+    return np.interp(points, x, y) + low * np.minimum(points - x[0], 0) + high * np.maximum(points - x[-1], 0)
+
+
+def _end_slopes(x: np.ndarray, y: np.ndarray) -> tuple[float, float]:
+    return float((y[TAIL] - y[0]) / (x[TAIL] - x[0])), float((y[-1] - y[-1 - TAIL]) / (x[-1] - x[-1 - TAIL]))
+
+
+def _logit(shares: Sequence[float] | np.ndarray) -> np.ndarray:
+    return np.log(shares) - np.log1p(np.negative(shares))
