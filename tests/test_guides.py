@@ -23,6 +23,8 @@ GUIDES = {
     "file-format": ("v1", 4),
     "hub": ("user/animals@task-002", 6),
     "own-images": ("python-v2", 6),
+    "release": ("v2", 6),
+    "review": ("v3", 6),
     "representation": ("runs/cassle", 4),
     "serving": ("v1", 4),
     "several-gpus": ("v1", 4),

@@ -15,6 +15,7 @@ from peft.utils import CONFIG_NAME
 
 from nhlora_hf.classifier.findings import warn_of_near_names, warn_of_shared_images
 from nhlora_hf.classifier.held_back import FRACTION, MAX_PER_CLASS, HeldBackCheck
+from nhlora_hf.classifier.round_check import RoundCheck
 from nhlora_hf.data.bit_depth import stored_bit_depth
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.streams import Task
@@ -71,19 +72,18 @@ def warn_of_doubts(model: PeftModel, task: Task, seed: int) -> None:
 
 @contextmanager
 def learning_round(
-    model: PeftModel, processor: Any, task: Task, output_dir: Path, hold_back: bool, args: ContinualArguments
+    model: PeftModel, check: RoundCheck, output_dir: Path, hold_back: bool, args: ContinualArguments
 ) -> Iterator[Callable[[], object]]:
     """Yield what trains a round, then deliver its adapter. If either fails, the model is as it was.
 
     Args:
         model: The adapter, which learns in place.
-        processor: Its preprocessing.
-        task: The round, with all its images.
+        check: Holds the round, with all its images, and the preprocessing.
         output_dir: Where the adapter is to go.
         hold_back: Whether to check the result on a few images before they are learnt.
         args: From `round_arguments`.
     """
-    adapter, work = Adapter(model), Path(args.output_dir)
+    adapter, work, task = Adapter(model), Path(args.output_dir), check.task
     hold_back = hold_back and not task.unlabeled
     checkable = len({*adapter.config.classes, *task.classes}) > 1  # a lone class cannot be answered wrongly
     kept, held = _split(task.train, FRACTION * (hold_back and checkable), args.seed, adapter.config.min_train_images)
@@ -93,13 +93,14 @@ def learning_round(
     trainer = ContinualTrainer(
         model,
         args,
-        processing_class=processor,
-        callbacks=[HeldBackCheck(held, task.train.fingerprint)] if held else [],
+        processing_class=check.processor,
+        callbacks=[check, HeldBackCheck(held, task.train.fingerprint)] if held else [check],
         run_config={"data_fingerprint": task.train.fingerprint, "replace": task.replace, "hold_back": hold_back},
     )
     before = adapter.take_snapshot()
     try:
-        yield partial(trainer.train_task, dataclasses.replace(task, train=kept))
+        with check.listening():
+            yield partial(trainer.train_task, dataclasses.replace(task, train=kept))
         adapter.state  # noqa: B018  # a resumed round reads it lazily, from the folder that is about to move
         with RunFolder(work).locked():
             on_main_process(lambda: _deliver(work / task_name(adapter.config.task_index), output_dir))
@@ -126,8 +127,8 @@ def finished_round(output_dir: Path) -> Snapshot | None:
 
 def require_same_round(
     model: PeftModel, processor: Any, task: Task, finished: Snapshot, output_dir: Path, seed: int, bit_depth: int | None
-) -> Any:
-    """Refuse a finished round that is not the one asked for. Returns its processor.
+) -> None:
+    """Refuse a finished round that is not the one asked for.
 
     Args:
         model: The adapter before the round, or already after it.
@@ -156,7 +157,6 @@ def require_same_round(
             "another output_dir",
         )
     logger.warning("%s already holds this round, so nothing is trained", output_dir)
-    return saved
 
 
 def take_up(model: PeftModel, finished: Snapshot, args: ContinualArguments) -> None:

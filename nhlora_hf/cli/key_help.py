@@ -9,6 +9,7 @@ the round:
   --replace                classes that return first forget what they were taught
   --unlabeled              adapt the adapter's classes to these images, and read no label
   --hold_back false        train on every image, and check none
+  --drop_suspects          leave out the images whose labels are probably wrong
 """
 STREAM = """\
 the stream:

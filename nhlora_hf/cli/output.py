@@ -1,5 +1,7 @@
 """Tables for the terminal. Names come from users and strangers, so they are shown and never interpreted."""
 
+import csv
+import io
 import json
 import os
 import sys
@@ -12,7 +14,9 @@ from rich.table import Table
 from rich.text import Text
 
 from nhlora_hf.distributed import rank
+from nhlora_hf.errors import shortlist
 from nhlora_hf.results import FORMULAS, SECOND_HEAD, TASK_IL
+from nhlora_hf.review.sheet import as_cell
 from nhlora_hf.text import printable
 
 
@@ -31,6 +35,12 @@ def say(line: object) -> None:
 
 def say_json(value: object) -> None:
     _print(json.dumps(value))
+
+
+def say_csv(cells: Iterable[object]) -> None:
+    line = io.StringIO()
+    csv.writer(line, lineterminator="").writerow(as_cell(printable(c)) if isinstance(c, str) else c for c in cells)
+    _print(line.getvalue())
 
 
 def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -90,16 +100,28 @@ def show_classes(title: str, report: dict[str, Any]) -> None:
     say(f"accuracy: {percent(report['accuracy'])}% of {report['images']} images")
 
 
+def what_changed(entry: dict[str, Any]) -> str:
+    """A round or an edit, in terms of classes."""
+    if edit := entry.get("edit"):
+        changes = [f"renamed {old} to {new}" for old, new in edit["rename"].items()]
+        changes += [f"merged {old} into {new}" for old, new in edit["merge"].items()]
+        return shortlist(changes + [f"retired {name}" for name in edit["retire"]])
+    if entry.get("unlabeled"):
+        return "adapted the known classes to images without labels"
+    return f"{'replaced' if entry.get('replace') else 'learnt'} {shortlist(entry['classes'])}"
+
+
 def show_inspection(found: dict[str, Any]) -> None:
     tasks = found["tasks"]
     say(f"base model: {found['base_model']}")
     say(f"fingerprint: {found['fingerprint']}")
-    table("Classes", ["id", "name"], [[number, name] for name, number in found["classes"].items()])
+    rows = [[number, name, found["images"].get(name, "-")] for name, number in found["classes"].items()]
+    table("Classes", ["id", "name", "images"], rows)
     if not tasks:  # offline, with the log on the Hub
         say(f"shared rank: {found['shared_rank']}; slot ranks by block: {found['slot_ranks']}")
         return
-    rows = [[task["task"], len(task["classes"]), task["images"], what_was_done(task)] for task in tasks]
-    table("Tasks", ["task", "classes", "images", "what was done"], rows)
+    rows = [[t["task"], what_changed(t), t["images"], "" if t.get("edit") else what_was_done(t)] for t in tasks]
+    table("Rounds and edits", ["task", "classes", "images", "training"], rows)
     columns = ["block", "ranks", "usage", "dead"]
     title = f"Slots, beside a shared core of rank {found['shared_rank']}; usage is the last task's"
     table(title, columns, [[slots[key] for key in columns] for slots in tasks[-1]["slots"]])

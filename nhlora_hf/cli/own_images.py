@@ -1,4 +1,4 @@
-"""`nhlora learn`, `predict`, `evaluate`, `inspect`, `edit`, `export` and `push`."""
+"""`nhlora learn`, `predict`, `evaluate`, `review`, `inspect`, `edit`, `export` and `push`."""
 
 import argparse
 import logging
@@ -6,12 +6,13 @@ import tempfile
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from nhlora_hf.classifier.classifier import BATCH_SIZE, Classifier
-from nhlora_hf.cli.output import percent, say, say_json, show_classes, show_inspection, table, what_was_done
+from nhlora_hf.classifier.classifier import Classifier
+from nhlora_hf.classifier.predicting import BATCH_SIZE, Prediction
+from nhlora_hf.cli import verdicts
+from nhlora_hf.cli.output import percent, say, say_csv, say_json, show_classes, show_inspection
 from nhlora_hf.cli.settings import ColumnKeys, DryRun, ModelKeys, Settings
 from nhlora_hf.data.images import open_image, pixel_digests
 from nhlora_hf.data.sources import list_images
@@ -20,7 +21,8 @@ from nhlora_hf.storage import publish
 from nhlora_hf.storage.delivery import require_writable
 from nhlora_hf.trainer.arguments import ContinualArguments
 
-GOT_WORSE = 3  # exit status
+FAILED_GATE = 3  # exit status
+READING = ("split", "skip_unreadable", "image_column", "label_column")
 
 
 @dataclass
@@ -29,6 +31,7 @@ class LearnKeys(DryRun):
     replace: bool = False
     unlabeled: bool = False
     hold_back: bool = True
+    drop_suspects: bool = False
 
 
 def learn(options: argparse.Namespace) -> None:
@@ -45,7 +48,7 @@ def learn(options: argparse.Namespace) -> None:
         require(not fixed, f"an adapter keeps its own {shortlist(fixed)}; leave that out, or start without --adapter")
         classifier = Classifier.load(keys.adapter, base_model=model.get("base_model"))
     columns = settings.given(ColumnKeys)
-    kind: dict[str, Any] = {"replace": keys.replace, "unlabeled": keys.unlabeled, "hold_back": keys.hold_back}
+    kind = {key: getattr(keys, key) for key in ("replace", "unlabeled", "hold_back", "drop_suspects")}
     if keys.dry_run:
         with tempfile.TemporaryDirectory() as stand_in:
             output_dir = training.pop("output_dir", stand_in)
@@ -61,7 +64,10 @@ def learn(options: argparse.Namespace) -> None:
         say(f"not checked, as no image was held back: {shortlist(unchecked)}")
     if keys.unlabeled:
         say("nothing could be checked without labels: use `evaluate --against` on a few labelled images")
-    say(f"planner: {what_was_done(entry)}")
+    elif untested := len(set(classifier.classes) - set(entry["classes"])):
+        gate = f"nhlora evaluate {training['output_dir']} CHECKS --against {keys.adapter}"
+        say(f"old classes were not tested ({untested}), as no image of them is kept. To test them: {gate}")
+    say(f"only the head was fitted: {entry['head_only']}" if entry["head_only"] else "the adapter was trained")
     if "base_model" in model and Path(model["base_model"]).expanduser().is_dir():
         say("adapter_config.json names the base model by its whole path, which `nhlora push` leaves out")
     say(f"saved {training['output_dir']}: {len(classifier.classes)} classes, {entry['new_classes']} of them new")
@@ -73,6 +79,7 @@ def _load(adapter: str, base_model: str | None) -> Classifier:
 
 
 def predict(options: argparse.Namespace) -> None:
+    require(not (options.json and options.csv), "choose one of --json and --csv")
     images, places = list_images(options.paths, options.image_column), shortlist(list(map(str, options.paths)))
     require(images, f"no images in {places}")
     classifier = _load(options.adapter, options.base_model)
@@ -81,40 +88,64 @@ def predict(options: argparse.Namespace) -> None:
     images = [images[i] for i in readable]
     for start in range(0, len(images), BATCH_SIZE):
         names, sources = zip(*images[start : start + BATCH_SIZE], strict=True)
-        predictions = classifier.predict(sources, top_k=options.top_k, reject=options.reject)
+        predictions = classifier.predict(
+            sources, top_k=options.top_k, reject=options.reject, reject_rate=options.reject_rate
+        )
+        if options.csv and not start:
+            ranks = range(1, len(predictions[0].top) + 1) if options.top_k > 1 else ()
+            say_csv(
+                ["path", "label", "score", "novelty", *(f"{k}_{n}" for n in ranks for k in ("class", "probability"))]
+            )
         for file, prediction in zip(names, predictions, strict=True):
-            if options.json:
-                top = [{"label": label, "score": score} for label, score in prediction.top]
-                line = {"path": file, "label": prediction.label, "score": prediction.score}
-                say_json(line | ({"top": top} if options.top_k > 1 else {}))
-            else:
-                answers = ", ".join(f"{label} ({percent(score)}%)" for label, score in prediction.top)
-                say(f"{file}: {answers}" if prediction.label else f"{file}: none of these; nearest is {answers}")
+            _show_prediction(file, prediction, options)
+
+
+def _show_prediction(file: str, prediction: Prediction, options: argparse.Namespace) -> None:
+    line = {"path": file, "label": prediction.label, "score": prediction.score, "novelty": prediction.novelty}
+    top = prediction.top if options.top_k > 1 else []
+    if options.json:
+        say_json(line | ({"top": [{"label": label, "score": score} for label, score in top]} if top else {}))
+    elif options.csv:
+        say_csv([*line.values(), *(cell for pair in top for cell in pair)])
+    else:
+        answers = ", ".join(f"{label} ({percent(score)}%)" for label, score in prediction.top)
+        answers += "" if prediction.novelty is None else f"; novelty {prediction.novelty:.2f}"
+        say(f"{file}: {answers}" if prediction.label else f"{file}: none of these; nearest is {answers}")
 
 
 def evaluate(options: argparse.Namespace) -> int:
     require(0 <= options.tolerance <= 1, "tolerance is a fraction between 0 and 1: 0.05 allows a drop of 5 points")
     classifier = _load(options.adapter, options.base_model)
-    reading = {key: getattr(options, key) for key in ("split", "skip_unreadable", "image_column", "label_column")}
+    given = {key: getattr(options, key) for key in (*READING, "min_recall", "reject", "reject_rate")}
     old = options.against and _load(options.against, options.base_model)
-    report = classifier.evaluate(options.data, against=old, **reading)
+    report = classifier.evaluate(options.data, against=old, **given)
     failed = [entry["class"] for entry in report.get("worse", []) if entry["drop"] > options.tolerance + 1e-9]
     if options.json:
         say_json(report)
     else:
         if report["split"]:
             say(f"split: {report['split']}")
+        verdicts.show_errors(report["errors"])
         if len(classifier.classes) > 1:
             show_classes("By class", report)
         else:
             say(f"no accuracy: an adapter of one class gives that answer to all {report['images']} images")
         if report["unknown_classes"]:
             say(f"not scored, as the adapter does not know them: {shortlist(report['unknown_classes'])}")
+        if "rejection" in report:
+            verdicts.show_rejection(report["rejection"])
         if options.against:
-            rows = [[entry["class"], percent(entry["old"]), percent(entry["new"])] for entry in report["worse"]]
-            table("Classes that got worse", ["class", "old recall %", "new recall %"], rows)
-            say(f"past the tolerance of {percent(options.tolerance)} points: {shortlist(failed) or 'none'}")
-    return GOT_WORSE if failed else 0
+            verdicts.show_comparison(report, failed, options.tolerance)
+        if options.min_recall is not None:
+            verdicts.show_low_recall(report, options.min_recall)
+    return FAILED_GATE if failed or report.get("below_min_recall") else 0
+
+
+def review(options: argparse.Namespace) -> None:
+    require_writable(options.output_dir)
+    given = {key: getattr(options, key) for key in (*READING, "unlabeled", "max_images")}
+    found = _load(options.adapter, options.base_model).review(options.data, options.output_dir, **given)
+    verdicts.show_review(found, options.output_dir)
 
 
 def inspect(options: argparse.Namespace) -> None:
@@ -138,7 +169,7 @@ def export(options: argparse.Namespace) -> None:
     # The exporter's remarks are about torch's own code, and about operators that we do not use.
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        classifier.export(options.output_dir)
+        classifier.export(options.output_dir, reject_rate=options.reject_rate)
     say(f"exported {len(classifier.classes)} classes to {options.output_dir}")
 
 

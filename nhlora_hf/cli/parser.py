@@ -36,6 +36,16 @@ def make_parser() -> argparse.ArgumentParser:
     def skipping(sub: argparse.ArgumentParser) -> None:
         sub.add_argument("--skip_unreadable", action="store_true", help="name unreadable files and go on")
 
+    def reading(sub: argparse.ArgumentParser) -> None:
+        sub.add_argument("--split", help="by default test, else validation, else train")
+        sub.add_argument("--image_column", help="needed when more than one column fits")
+        sub.add_argument("--label_column", help="needed when more than one column fits")
+        skipping(sub)
+
+    def rate(sub: argparse.ArgumentParser, purpose: str) -> None:
+        text = f"{purpose}, so that this share of known images is rejected too, such as 0.05"
+        sub.add_argument("--reject_rate", type=float, metavar="P", help=text)
+
     command("train:demo", "learn Split Digits on a pretrained ViT")
     sub = command("train:train", "run a stream of tasks")
     sub.add_argument("config", nargs="+", type=_path, help="YAML files; later ones win")
@@ -59,6 +69,8 @@ def make_parser() -> argparse.ArgumentParser:
     sub.add_argument("paths", nargs="+", type=_path, help="images, or folders, zips, sheets or tables of them")
     sub.add_argument("--top_k", type=int, default=1, help="how many classes to give for each image")
     sub.add_argument("--reject", action="store_true", help="give no label to an image unlike every class")
+    rate(sub, "reject")
+    sub.add_argument("--csv", action="store_true", help="print a table, with a header")
     sub.add_argument("--image_column", help="needed when more than one column of a sheet or table fits")
     skipping(sub)
 
@@ -66,10 +78,19 @@ def make_parser() -> argparse.ArgumentParser:
     sub.add_argument("data", help=DATA)
     sub.add_argument("--against", metavar="OLD", help="list the classes that got worse since this adapter")
     sub.add_argument("--tolerance", type=float, default=0.05, help="exit with 3 if a recall fell by more (0.05)")
-    sub.add_argument("--split", help="by default test, else validation, else train")
-    sub.add_argument("--image_column", help="needed when more than one column fits")
-    sub.add_argument("--label_column", help="needed when more than one column fits")
-    skipping(sub)
+    text = "exit with 3 if a class's recall is below R; with --against, a new class's"
+    sub.add_argument("--min_recall", type=float, metavar="R", help=text)
+    sub.add_argument("--reject", action="store_true", help="score rejection too, on known and unknown classes")
+    rate(sub, "score rejection")
+    reading(sub)
+
+    summary = "write a page of errors and wrong labels, or of candidate classes"
+    sub = command("own_images:review", summary, adapter=True)
+    sub.add_argument("data", help=f"{DATA}; or images without labels")
+    sub.add_argument("--output_dir", type=_path, required=True, help="a new or empty folder")
+    sub.add_argument("--unlabeled", action="store_true", help="read no label, and take no subfolder for a class")
+    sub.add_argument("--max_images", type=int, default=240, help="the most that the page shows (240)")
+    reading(sub)
 
     command("own_images:inspect", "classes, tasks, slots and planner decisions", adapter=True, reports=True)
     sub = command("own_images:edit", "rename, merge or retire classes", adapter=True)
@@ -80,6 +101,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     sub = command("own_images:export", "write one ONNX model, with its class names and preprocessing", adapter=True)
     sub.add_argument("--output_dir", type=_path, required=True, help="a new or empty folder")
+    rate(sub, "set the output `rejected`")
 
     sub = command("own_images:push", "publish a commit and a tag for each task")
     sub.add_argument("source", type=expand_home, help="a run folder or an adapter folder")

@@ -105,7 +105,10 @@ def test_each_kind_of_finished_round_is_recognised_under_any_seed(run, tmp_path,
     data = tiny.dataset(["red 0", "red 1"], 10, "later")
     entry = Classifier.load(run).learn(data, tmp_path, max_steps=1, seed=5, **kind)
     forbid_training(monkeypatch)
-    assert Classifier.load(run).learn(data, tmp_path, resume=True, seed=6, **kind) == entry
+    assert Classifier.load(run).learn(data, tmp_path, resume=True, seed=6, **kind) == entry | {
+        "suspects": [],
+        "at_risk": [],
+    }
 
 
 def test_a_finished_round_that_is_damaged_leaves_the_classifier_as_it_was(run, tmp_path):

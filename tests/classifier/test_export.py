@@ -22,14 +22,21 @@ WITHOUT_TORCH = "import sys; sys.modules.update(dict.fromkeys(['torch', 'transfo
 
 
 def test_the_guides_program_gives_predicts_answers_without_torch(run, cli, tmp_path):
-    assert cli("export", run / "task-003", "--output_dir", tmp_path / "served").status == 0
+    assert cli("export", run / "task-003", "--output_dir", tmp_path / "served", "--reject_rate", 0.5).status == 0
     files = sorted(map(str, tiny.write_folder(tmp_path / "photos", ["red 0", "blue 1"], 3, "test").rglob("*.png")))
     tiny.images("red 5", 1)[0].resize((50, 31)).save(tmp_path / "photo.jpg")
     files.append(str(tmp_path / "photo.jpg"))
     program = WITHOUT_TORCH + blocks("docs/serving.md", "python")[0][1] + "print(json.dumps(predict(sys.argv[1:])))"
     answers = json.loads(succeed(sys.executable, "-c", program, *files, cwd=tmp_path).splitlines()[-1])
     expected = Classifier.load(run / "task-003").predict(files)
-    assert answers == [[item.label, pytest.approx(item.score, abs=1e-4)] for item in expected]
+    assert answers == [
+        [item.label, pytest.approx(item.score, abs=1e-4), pytest.approx(item.novelty, abs=1e-3)] for item in expected
+    ]
+    session = onnxruntime.InferenceSession(tmp_path / "served/model.onnx")
+    pixels = tiny.pixels(["red 0", "blue 1", "green 0"], 8).numpy()
+    rejected, novelty = session.run(["rejected", "novelty"], {"pixel_values": pixels})
+    assert session.get_modelmeta().custom_metadata_map["reject_rate"] == "0.5"
+    assert rejected.tolist() == (novelty > 0.5).tolist() and 8 <= rejected.sum() < 24
 
     written = {path.name: path.read_bytes() for path in (tmp_path / "served").iterdir()}
     assert set(written) == {"model.onnx", "classes.json", "preprocessor_config.json"}

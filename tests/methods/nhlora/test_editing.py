@@ -3,9 +3,9 @@
 import numpy as np
 import onnxruntime
 import pytest
-import torch
 
 from nhlora_hf import Classifier
+from nhlora_hf.classifier.predicting import predictions
 from nhlora_hf.tuner.adapter import Adapter
 from tests.support import tiny
 
@@ -78,4 +78,4 @@ def test_a_merged_class_exports(merged, tmp_path):
     session = onnxruntime.InferenceSession(tmp_path / "onnx/model.onnx")
     logits, rejected = session.run(["logits", "rejected"], {"pixel_values": tiny.pixels().numpy()})
     np.testing.assert_allclose(logits, tiny.logits(merged.model), atol=1e-3)
-    assert rejected.tolist() == Adapter(merged.model).head.rejects(torch.from_numpy(logits)).tolist()
+    assert rejected.tolist() == [answer.label is None for answer in predictions(merged.model, [tiny.pixels()], 1, True)]

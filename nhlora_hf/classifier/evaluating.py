@@ -1,0 +1,113 @@
+"""The release gate: what `evaluate` reports of one model, and of its change since an earlier one."""
+
+from collections import Counter
+from math import comb
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from nhlora_hf.classifier.predicting import Prediction, pixel_batches, predictions
+from nhlora_hf.data.examples import Examples
+from nhlora_hf.errors import require, shortlist
+from nhlora_hf.evaluation.class_report import class_report, got_worse
+from nhlora_hf.methods.open_task import method_of
+from nhlora_hf.tuner.adapter import Adapter
+
+SIGNIFICANCE = 0.05
+Answers = dict[int, Prediction]  # by the image's index
+
+
+def evaluation(
+    new: Any, old: Any | None, examples: Examples, min_recall: float | None, reject: bool, reject_rate: float | None
+) -> dict[str, Any]:
+    """What `Classifier.evaluate` returns. `new` and `old` are classifiers."""
+    scored = _score(new.model, new.processor, examples, reject, reject_rate)
+    report = scored[0] | {"split": examples.split}
+    if old is not None:
+        known = set(old.classes)
+        report |= _compare(examples.labels, scored, _score(old.model, old.processor, examples))
+        report["new_classes"] = [name for name in new.classes if name not in known]
+    return report | ({} if min_recall is None else {"below_min_recall": _below_recall(report, min_recall)})
+
+
+def _score(
+    model: Any, processor: Any, examples: Examples, reject: bool = False, reject_rate: float | None = None
+) -> tuple[dict[str, Any], Answers]:
+    """The report, and the answers for the images of known classes. Only `rejection` counts a rejected image."""
+    known, labels, reject = set(method_of(model).classes), examples.labels, reject or reject_rate is not None
+    require(known & set(labels), f"the adapter knows none of the data's classes ({shortlist(examples.classes)})")
+    indices = [index for index, label in enumerate(labels) if reject or label in known]
+    batches = pixel_batches(processor, map(examples.image, indices), slack=0)
+    every = dict(zip(indices, predictions(model, batches, 1, reject, reject_rate), strict=True))
+    answers = {index: answer for index, answer in every.items() if labels[index] in known}
+    report = class_report([labels[index] for index in answers], [answer.top[0][0] for answer in answers.values()])
+    errors = [
+        {"path": examples.name(i), "label": labels[i], "predicted": a.top[0][0], "score": a.score, "novelty": a.novelty}
+        for i, a in sorted(answers.items(), key=lambda item: -item[1].score)
+        if a.top[0][0] != labels[i]
+    ]
+    report |= {"unknown_classes": [name for name in examples.classes if name not in known], "errors": errors}
+    if reject:
+        rate = Adapter(model).config.reject_rate if reject_rate is None else reject_rate
+        report["rejection"] = {"reject_rate": rate} | _rejection(labels, every, answers, rate)
+    return report, answers
+
+
+def _rejection(labels: list[str], every: Answers, known: Answers, rate: float) -> dict[str, Any]:
+    unknown = [answer for index, answer in every.items() if index not in known]
+    accepted = [answer.label == labels[index] for index, answer in known.items() if answer.label is not None]
+    novelties, auroc = [answer.novelty for answer in every.values()], None
+    if unknown and None not in novelties:
+        from sklearn.metrics import roc_auc_score  # slow to import
+
+        auroc = float(roc_auc_score([index not in known for index in every], novelties))
+    own = [answer.novelty for answer in known.values() if answer.novelty is not None]
+    return {
+        "known_images": len(known),
+        "known_rejected": 1 - len(accepted) / len(known),
+        "unknown_images": len(unknown),
+        "unknown_rejected": fmean(answer.label is None for answer in unknown) if unknown else None,
+        "accepted_accuracy": fmean(accepted) if accepted else None,
+        "auroc": auroc,
+        "matching_rate": matching_rate(own, rate) if own else None,
+    }
+
+
+def matching_rate(novelties: list[float], share: float) -> float:
+    """The rate that rejects this share of images like these. Those of another day or camera need a lower one."""
+    return 1 - float(np.quantile(novelties, 1 - share, method="weibull"))
+
+
+def _compare(
+    labels: list[str], new: tuple[dict[str, Any], Answers], old: tuple[dict[str, Any], Answers]
+) -> dict[str, Any]:
+    """What changed on the images whose classes the old model knows. `new` and `old` are from `_score`."""
+    right = [{i for i, answer in answers.items() if answer.top[0][0] == labels[i]} for _, answers in (new, old)]
+    now, was = right[0] & old[1].keys(), right[1]
+    lost, gained = (Counter(labels[index] for index in changed) for changed in (was - now, now - was))
+    worse = [
+        entry
+        | {"images": old[0]["classes"][name]["images"], "lost": lost[name], "gained": gained[name]}
+        | {"within_chance": within_chance(lost[name], gained[name])}
+        for entry in got_worse(new[0], old[0])
+        for name in [entry["class"]]
+    ]
+    return {
+        "old_accuracy": old[0]["accuracy"],
+        "old_images": old[0]["images"],
+        "accuracy_on_old_classes": len(now) / old[0]["images"],
+        "within_chance": within_chance(lost.total(), gained.total()),
+        "worse": worse,
+    }
+
+
+def within_chance(lost: int, gained: int) -> bool:
+    """McNemar's exact test, one-sided: could two equally good models differ by this many images?"""
+    return sum(comb(lost + gained, count) for count in range(gained + 1)) / 2 ** (lost + gained) > SIGNIFICANCE
+
+
+def _below_recall(report: dict[str, Any], min_recall: float) -> list[str]:
+    """The new classes, or without an earlier model all that were scored, whose recall is too low or went untested."""
+    recalls = {name: entry["recall"] for name, entry in report["classes"].items()}
+    return [name for name in report.get("new_classes", recalls) if recalls.get(name, 0.0) < min_recall - 1e-9]

@@ -1,0 +1,45 @@
+"""A saved folder, as a model on its backbone and an image processor."""
+
+from pathlib import Path
+from typing import Any
+
+from peft import PeftModel, set_peft_model_state_dict
+
+from nhlora_hf.backbones.loading import load_backbone
+from nhlora_hf.errors import require
+from nhlora_hf.methods.base import Method
+from nhlora_hf.methods.registry import get_method
+from nhlora_hf.storage.adapter_format import read_snapshot
+from nhlora_hf.storage.download import fetch_adapter
+from nhlora_hf.storage.folder import METHOD_CONFIG_NAME, saved_processor
+from nhlora_hf.storage.method_format import read_method_config
+
+
+def load_model(adapter: str | Path, base_model: str | None) -> tuple[PeftModel | Method, Any]:
+    folder, state = fetch_adapter(adapter)
+    if (folder / METHOD_CONFIG_NAME).exists():
+        return _load_method(folder, base_model), saved_processor(folder)
+    snapshot, processor = read_snapshot(folder), saved_processor(folder)
+    config = snapshot.config
+    require(config.task_index and config.classes, f"{adapter} has learnt no class")
+    require(base_model or config.base_model_name_or_path, f"{adapter} does not name its base model; give base_model")
+    backbone = load_backbone(str(base_model or config.base_model_name_or_path), config.revision)
+    config.state_source = state
+    model = PeftModel(backbone, config)
+    model.active_peft_config.base_model_name_or_path = backbone.name_or_path
+    set_peft_model_state_dict(model, snapshot.tensors)
+    return model, processor
+
+
+def _load_method(folder: Path, base_model: str | None) -> Method:
+    config = read_method_config(folder)
+    kind, base = get_method(config["method"]), str(base_model or config["base_model"])
+    require(base, f"{folder} does not name its base model; give base_model")
+    method = kind(load_backbone(base, config.get("base_revision")), **config["method_args"])
+    require(
+        method.base_fingerprint == config["base_fingerprint"],
+        f"wrong base model: {folder} was trained on {config['base_model']} with fingerprint "
+        f"{config['base_fingerprint']}, but {base} has {method.base_fingerprint}; load the base it was trained on",
+    )
+    method.read_files(folder)
+    return method

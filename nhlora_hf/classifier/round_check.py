@@ -1,0 +1,105 @@
+"""What `learn` can tell of a round from its features: labels that look wrong, and old classes that will suffer."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nhlora_hf.data.examples import Examples
+from nhlora_hf.data.feature_cache import balanced_sample
+from nhlora_hf.data.streams import Task
+from nhlora_hf.distributed import on_main_process
+from nhlora_hf.errors import require
+from nhlora_hf.heads.held_out import SAMPLE_IMAGES, overhearing
+from nhlora_hf.review.at_risk import at_risk
+from nhlora_hf.review.reading import read_features, read_known
+from nhlora_hf.review.suspects import cross_validate, suspects
+from nhlora_hf.trainer.callback import NHLoraCallback
+from nhlora_hf.tuner.adapter import Adapter
+
+MAX_NAMED = 20
+logger = logging.getLogger(__name__)
+
+
+class RoundCheck(NHLoraCallback):
+    """Gathers a round's features as the adapter gave them before it, since training bends them to wrong labels."""
+
+    def __init__(self, adapter: Adapter, processor: Any, task: Task) -> None:
+        super().__init__()
+        self.adapter, self.processor, self.task = adapter, processor, task
+        self.known = read_known(adapter).without(task.classes if task.replace else [])
+        self.features: dict[int, Tensor] = {}  # by the image's index
+        self.dropped: list[dict[str, Any]] | None = None
+        self._trains = False
+
+    def drop_suspects(self) -> Task:
+        """The round without its probably wrong labels. It takes a pass over all the images."""
+        examples = self.task.train
+        require(not self.task.unlabeled, "drop_suspects needs labels; leave out one of it and unlabeled")
+        features = on_main_process(lambda: self._read(list(range(len(examples)))))
+        found = on_main_process(lambda: suspects(cross_validate(self.known, features, examples.labels)))
+        self.dropped = [{"path": examples.name(each.index), **each.record()} for each in found]
+        _name(self.dropped, "left out %d of %d images, whose labels are probably wrong:", len(examples))
+        kept = sorted(set(range(len(examples))) - {each.index for each in found})
+        self.task = dataclasses.replace(self.task, train=examples.select(kept))
+        self.features = dict(enumerate(features[kept]))
+        return self.task
+
+    def on_task_begin(self, *args: Any, **kwargs: Any) -> None:
+        super().on_task_begin(*args, **kwargs)
+        self._trains = self.lesson.trains
+        if self._trains and not self.features and not self.task.unlabeled:
+            numbers = {name: number for number, name in enumerate(self.task.classes)}
+            labels = torch.tensor([numbers[name] for name in self.task.train.labels])
+            sample = balanced_sample(labels, SAMPLE_IMAGES).tolist()
+            self.features = dict(zip(sample, on_main_process(lambda: self._read(sample)), strict=True))
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """A round that trains nothing computes the same features for its head, so it needs no pass of ours."""
+        own = self.task.train
+        indices = {row: index for index, row in enumerate(own.rows)}
+
+        def keep(examples: Examples, features: Tensor) -> None:
+            if examples.sources is own.sources and not self._trains:
+                heard = zip(examples.rows, features.cpu(), strict=True)
+                self.features = {indices[row]: each for row, each in heard if row in indices} | self.features
+
+        with overhearing(keep):
+            yield
+
+    def findings(self) -> dict[str, Any]:
+        """`suspects` and `at_risk`, which are also logged. Files are named here, and never in the adapter."""
+        if self.task.unlabeled or not self.features:
+            return {"suspects": self.dropped or [], "at_risk": []}
+        examples = self.task.train.select(indices := sorted(self.features))
+        scored = cross_validate(self.known, torch.stack([self.features[i] for i in indices]), examples.labels)
+        doubted = self.dropped
+        if doubted is None:
+            doubted = [{"path": examples.name(each.index), **each.record()} for each in suspects(scored)]
+            advice = "Correct them with `nhlora review`, or learn again with --drop_suspects:"
+            _name(doubted, f"%d of %d labels are probably wrong, and were learnt. {advice}", len(examples))
+            if len(examples) < len(self.task.train):
+                logger.warning("only %d of the labels were checked; `nhlora review` checks all", len(examples))
+        threatened = at_risk(self.known, scored)
+        for entry in threatened[:MAX_NAMED]:
+            logger.warning("the old class %r will probably lose images to %r", entry["class"], entry["to"])
+        if len(threatened) > MAX_NAMED:
+            logger.warning("and so will %d more old classes", len(threatened) - MAX_NAMED)
+        return {"suspects": doubted, "at_risk": threatened}
+
+    def _read(self, indices: list[int]) -> Tensor:
+        return read_features(self.adapter, self.processor, map(self.task.train.image, indices))
+
+
+def _name(found: list[dict[str, Any]], heading: str, checked: int) -> None:
+    if found:
+        logger.warning(heading, len(found), checked)
+    for entry in found[:MAX_NAMED]:
+        logger.warning("  %s is labelled %r, and looks like %r", entry["path"], entry["label"], entry["suggestion"])
+    if len(found) > MAX_NAMED:
+        logger.warning("  and %d more, which `nhlora review` lists", len(found) - MAX_NAMED)

@@ -1,0 +1,76 @@
+"""What `evaluate` and `review` print."""
+
+from pathlib import Path
+from typing import Any
+
+from nhlora_hf.cli.output import percent, say, table
+from nhlora_hf.errors import shortlist
+
+MAX_ERRORS = 50
+CHANCE = "within what so few images can show"
+
+
+def show_errors(errors: list[dict[str, Any]]) -> None:
+    """A line for each, so that no table folds a path."""
+    if errors:
+        say("misclassified, surest first:")
+    for entry in errors[:MAX_ERRORS]:
+        say(f"  {entry['path']}: {entry['label']}, taken for {entry['predicted']} ({percent(entry['score'])}%)")
+    if len(errors) > MAX_ERRORS:
+        say(f"  and {len(errors) - MAX_ERRORS} more, which --json lists and `nhlora review` shows")
+
+
+def show_rejection(found: dict[str, Any]) -> None:
+    known = f"{percent(found['known_rejected'])}% of {found['known_images']} known images"
+    say(f"rejected: {known}, where {percent(found['reject_rate'])}% were asked for")
+    if found["matching_rate"] is not None:
+        share = percent(found["reject_rate"])
+        say(f"to reject {share}% of known images like these, pass --reject_rate {found['matching_rate']:.2g}")
+    if found["accepted_accuracy"] is not None:
+        say(f"accuracy on the known images that were not rejected: {percent(found['accepted_accuracy'])}%")
+    if found["unknown_images"]:
+        unknown = f"{percent(found['unknown_rejected'])}% of {found['unknown_images']} images of unknown classes"
+        say(f"rejected: {unknown}; AUROC of novelty: {percent(found['auroc'])}%")
+    else:
+        say("the data has no class that the adapter does not know, so what rejection catches was not measured")
+
+
+def show_comparison(report: dict[str, Any], failed: list[str], tolerance: float) -> None:
+    was, now = report["old_accuracy"], report["accuracy_on_old_classes"]
+    change = f"{percent(was)}% before, {percent(now)}% now"
+    remark = f", a drop {CHANCE}" if now < was and report["within_chance"] else ""
+    say(f"accuracy on the {report['old_images']} images of old classes: {change}{remark}")
+    rows = [
+        [e["class"], e["images"], percent(e["old"]), percent(e["new"]), CHANCE if e["within_chance"] else "clear"]
+        for e in report["worse"]
+    ]
+    if rows:
+        table("Classes that got worse", ["class", "images", "old recall %", "new recall %", "the drop is"], rows)
+    say(f"past the tolerance of {percent(tolerance)} points: {shortlist(failed) or 'none'}")
+    if unsure := [entry["class"] for entry in report["worse"] if entry["within_chance"] and entry["class"] in failed]:
+        say(f"these drops are {CHANCE}, so test on more: {shortlist(unsure)}")
+
+
+def show_low_recall(report: dict[str, Any], min_recall: float) -> None:
+    tested = report["classes"]
+    low = [
+        f"{name} ({percent(tested[name]['recall'])}%)" if name in tested else f"{name} (no image to test)"
+        for name in report["below_min_recall"]
+    ]
+    kind = "new classes" if "new_classes" in report else "classes"
+    say(f"{kind} with a recall below {percent(min_recall)}%: {shortlist(low) or 'none'}")
+
+
+def show_review(found: dict[str, Any], folder: Path) -> None:
+    if found["labelled"]:
+        counts = {"probably wrong labels": "suspects", "errors": "errors", "sets of near-duplicates": "duplicates"}
+    else:
+        counts = {"candidate classes": "groups", "other unlike images": "unlike", "worth labelling": "uncertain"}
+    say("; ".join(f"{title}: {len(found[key])}" for title, key in counts.items()))
+    if found["unknown_classes"]:
+        say(f"the adapter does not know {shortlist(found['unknown_classes'])}; for no labels, pass --unlabeled")
+    if found["already_learnt"]:
+        say("the adapter seems to have learnt these images, so give the corrected sheet to `learn` with --replace")
+    if found["not_shown"]:
+        say(f"the page leaves out {found['not_shown']} less important images; --max_images shows more")
+    say(f"open {folder / 'review.html'}; labels.csv and review.json are beside it")

@@ -1,0 +1,102 @@
+"""Unlabelled images: those that may be new classes, in groups, and the known-looking ones most worth a label."""
+
+import math
+from collections import Counter
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nhlora_hf.review.whitening import Known
+
+MIN_IMAGES = 3
+CLUSTERS = 1.7  # times the root of the number of images
+MAX_LINKED = 3000  # images in Ward's tree, which is quadratic. The others join the nearest cluster
+ROUNDS = 3
+# The mean novelty of a candidate. Known images average 0.5, and the more the batch exceeds that, the less is asked.
+MOST_ASKED, LEAST_ASKED, EASING = 0.85, 0.5, 3.5
+NEIGHBOURS = 8
+LINKED_SHARE = 0.09  # of two clusters' links to neighbours must run between them, for the two to be one group
+SMALL_BATCH = 400  # past this, a class has more clusters to spread its links over, and the share falls, to a third
+MAX_MARGIN = 0.5  # between the two likeliest classes of an image that is worth a label
+CHUNK = 1024
+
+
+def candidate_classes(known: Known, features: Tensor, novelty: Tensor) -> list[list[int]]:
+    """Groups of indices, each from its core to its edge. The surest to be new comes first.
+
+    Few new images are novel enough to be rejected one by one. So all are clustered, and a cluster is judged whole.
+    """
+    if len(features) < MIN_IMAGES:
+        return []
+    points = F.normalize(known.whiten(features)[0], dim=1)
+    clusters = _clusters(F.normalize(points - points.mean(dim=0), dim=1))
+    sizes = clusters.bincount()
+    asked = min(max(MOST_ASKED - EASING * (float(novelty.mean()) - 0.5), LEAST_ASKED), MOST_ASKED)
+    novel = (torch.zeros(len(sizes)).index_add(0, clusters, novelty) > asked * sizes)[clusters].nonzero().flatten()
+    if len(novel) < MIN_IMAGES:
+        return []
+    neighbours = min(max(round(0.7 * len(points) / len(sizes)), 2), NEIGHBOURS)
+    share = LINKED_SHARE * min(max((SMALL_BATCH / len(points)) ** 0.5, 1 / 3), 1)
+    joined, groups = _join_linked(points[novel], clusters[novel], neighbours, share), []
+    for members in (novel[joined == group] for group in joined.unique()):
+        if len(members) >= MIN_IMAGES:
+            centrality = points[members] @ points[members].mean(dim=0)
+            groups.append(members[centrality.argsort(descending=True, stable=True)].tolist())
+    return sorted(groups, key=lambda members: -float(novelty[members].mean() - 0.5) * len(members) ** 0.5)
+
+
+def _clusters(points: Tensor) -> Tensor:
+    """Small, pure clusters: Ward's, refined by spherical k-means."""
+    from scipy.cluster.hierarchy import fcluster, linkage  # slow to import, and only `review` needs it
+
+    count = min(math.ceil(CLUSTERS * len(points) ** 0.5), max(len(points) // MIN_IMAGES, 2))
+    placed = points[torch.randperm(len(points), generator=torch.Generator().manual_seed(0))[:MAX_LINKED]]
+    upper = torch.ones(len(placed), len(placed), dtype=torch.bool).triu(1)
+    tree = linkage(torch.cdist(placed, placed)[upper].numpy(), "ward")
+    clusters = torch.from_numpy(fcluster(tree, count, "maxclust")).long() - 1
+    for _ in range(ROUNDS):
+        centres = F.normalize(points.new_zeros(count, points.shape[1]).index_add(0, clusters, placed), dim=1)
+        placed, clusters = points, (points @ centres.T).argmax(dim=1)
+    return clusters.unique(return_inverse=True)[1]
+
+
+def _join_linked(points: Tensor, clusters: Tensor, neighbours: int, share: float) -> Tensor:
+    """Merge clusters whose images are often each other's nearest neighbours, so that a class needs few names."""
+    clusters, neighbours = clusters.unique(return_inverse=True)[1], min(neighbours, len(points) - 1)
+    nearest = torch.cat(
+        [
+            (points[rows] @ points.T).scatter(1, rows[:, None], -2.0).topk(neighbours, dim=1).indices
+            for rows in torch.arange(len(points)).split(CHUNK)
+        ]
+    )
+    sizes = clusters.bincount().float()
+    links = (clusters[:, None] * len(sizes) + clusters[nearest]).flatten().bincount(minlength=len(sizes) ** 2)
+    links = links.view(len(sizes), -1) + links.view(len(sizes), -1).T
+    while True:
+        shares = (links / (neighbours * (sizes[:, None] + sizes)).clamp_min(1)).fill_diagonal_(0)
+        if shares.max() < share:
+            return clusters
+        kept, gone = divmod(int(shares.argmax()), len(sizes))
+        clusters[clusters == gone] = kept
+        for counts in (sizes, links, links.T):
+            counts[kept] += counts[gone]
+            counts[gone] = 0
+
+
+def worth_labelling(scores: Tensor, classes: Tensor, eligible: Tensor) -> list[int]:
+    """The closest calls, taking each pair of classes in turn, so that one hard pair does not fill the page.
+
+    Args:
+        scores: [images, k]: the probabilities of the likeliest classes.
+        classes: [images, k]: which those are.
+        eligible: [images]: the ones to choose from.
+    """
+    if scores.shape[1] < 2:
+        return []
+    margins, turns, order = scores[:, 0] - scores[:, 1], Counter[frozenset[int]](), []
+    closest = margins.argsort(stable=True)
+    for index in closest[(eligible & (margins < MAX_MARGIN))[closest]].tolist():
+        turns[pair := frozenset(classes[index, :2].tolist())] += 1
+        order.append((turns[pair], len(order), index))
+    return [index for *_, index in sorted(order)]

@@ -1,0 +1,37 @@
+"""What an adapter makes of some images, and what it has kept of its classes."""
+
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from nhlora_hf.data.preprocessing import preprocess
+from nhlora_hf.heads.novelty import logits_and_features
+from nhlora_hf.heads.patch_gain import chosen_gain
+from nhlora_hf.heads.statistics import ClassStatistics
+from nhlora_hf.methods.nhlora.state import read_state
+from nhlora_hf.review.whitening import Known
+from nhlora_hf.tuner.adapter import Adapter
+
+BATCH_SIZE = 32
+
+
+def read_features(adapter: Adapter, processor: Any, images: Iterable[Image.Image]) -> Tensor:
+    """[images, features], on the CPU: whatever the model's own forward pass hands to its head."""
+    features, pixels = [], (preprocess(processor, image) for image in images)
+    with adapter.measuring():
+        while batch := list(islice(pixels, BATCH_SIZE)):
+            features.append(
+                logits_and_features(adapter.model, adapter.head, torch.stack(batch).to(adapter.device))[1].cpu()
+            )
+    return torch.cat(features)
+
+
+def read_known(adapter: Adapter) -> Known:
+    """A copy of the stored statistics."""
+    state, settings = read_state(adapter), adapter.head.settings
+    statistics = ClassStatistics(**{name: tensor.cpu() for name, tensor in vars(state.statistics).items()})
+    return Known(adapter.config.row_names, statistics, settings, chosen_gain(state.confidence.gain_losses, settings))

@@ -1,0 +1,122 @@
+"""`nhlora review`, from its files to the next round."""
+
+import csv
+import json
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+
+from nhlora_hf import Classifier, NHLoraError
+from nhlora_hf.review.heat import heat_map
+from nhlora_hf.tuner.adapter import Adapter
+from tests.support import tiny
+
+HOSTILE = '=1+1 <img src=x onerror="document.title=1">'
+
+
+def sheet(folder):
+    with (folder / "labels.csv").open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def labelled_photos(root, count=8):
+    """With one wrong label, and one copy."""
+    tiny.write_folder(root, ["red 0", "blue 1", "blue 2"], count, "probe")
+    (root / "blue 1/0.png").rename(root / "red 0/wrong.png")
+    shutil.copy(root / "blue 2/1.png", root / "blue 2/copy.png")
+    return root
+
+
+def inbox(root, count=8):
+    root.mkdir()
+    for name in ("red 0", "blue 1", "green 0"):
+        for number, image in enumerate(tiny.images(name, count, "probe")):
+            image.save(root / f"{name}-{number}.png")
+    return root
+
+
+def test_labelled_data_gives_errors_suspects_and_duplicates(cli, run, tmp_path):
+    photos, folder = labelled_photos(tmp_path / "photos"), tmp_path / "review"
+    status, out, _ = cli("review", run, photos, "--output_dir", folder)
+    found, wrong = json.loads((folder / "review.json").read_bytes()), str(photos / "red 0/wrong.png")
+    assert status == 0 and "review.html" in out and not found["already_learnt"]
+    assert wrong in [entry["path"] for entry in found["errors"]]
+    assert (found["suspects"][0]["path"], found["suspects"][0]["suggestion"]) == (wrong, "blue 1")
+    assert [sorted(Path(path).name for path in each["paths"]) for each in found["duplicates"]] == [
+        ["1.png", "copy.png"]
+    ]
+    assert {"file": wrong, "label": "red 0", "suggestion": "blue 1"} in sheet(folder) and len(sheet(folder)) == 25
+    assert "red 0, taken for blue 1" in (folder / "review.html").read_text(encoding="utf-8")
+    assert "never overwritten" in cli("review", run, photos, "--output_dir", folder).err
+
+
+def test_a_group_is_named_by_a_script_and_learnt_though_its_images_came_in_a_zip(cli, run, tmp_path):
+    photos, folder = inbox(tmp_path / "inbox"), tmp_path / "review"
+    zipped = shutil.make_archive(tmp_path / "week", "zip", photos)
+    status, out, _ = cli("review", run, zipped, "--output_dir", folder, "--max_images", 3)
+    found, rows = json.loads((folder / "review.json").read_bytes()), sheet(folder)
+    assert status == 0 and f"leaves out {found['not_shown']} " in out and found["not_shown"] >= 5
+    assert (folder / "review.html").read_text(encoding="utf-8").count('<article class="card"') == 3
+    assert {row["label"] for row in rows} == {""} and "no row has a label" in cli(
+        "learn", folder / "labels.csv", "--dry_run", "--adapter", run
+    ).err
+
+    truth, group = {path.read_bytes(): path.stem[:-2] for path in photos.iterdir()}, found["groups"][0]
+    assert Counter(truth[Path(path).read_bytes()] for path in group["paths"]).keys() == {"green 0"}
+    with (tmp_path / "labels.csv").open("w", newline="") as file:
+        writer = csv.DictWriter(file, rows[0])
+        writer.writeheader()
+        writer.writerows(row | {"label": "green 0"} if row["suggestion"] == group["name"] else row for row in rows)
+    classifier = Classifier.load(run)
+    classifier.learn(tmp_path / "labels.csv", tmp_path / "next", effort="head")
+    assert classifier.predict(tiny.images("green 0", 1, "test"))[0].label == "green 0"
+
+
+def test_names_stay_text_and_come_back_from_the_sheet_unchanged(run, tmp_path):
+    classifier, names = Classifier.load(run), [HOSTILE, "-1", "</script>고양이"]
+    images = [image for name in ("red 0", "blue 1", "green 0") for image in tiny.images(name, 3, "probe")]
+    classifier.edit(rename={"red 0": names[2], "blue 1": HOSTILE})
+    classifier.review((images, [name for name in names for _ in range(3)]), tmp_path / "review")
+    page = (tmp_path / "review/review.html").read_text(encoding="utf-8")
+    assert "<img src=x" not in page and "&lt;img src=x" in page and page.count("</script>") == 2
+    assert not any(cell.lstrip().startswith(("=", "-")) for row in sheet(tmp_path / "review") for cell in row.values())
+    found = classifier.learn(tmp_path / "review/labels.csv", tmp_path / "next", dry_run=True)
+    assert sorted(found["classes"]) == sorted(names)
+
+
+def test_images_that_were_learnt_with_a_wrong_label_do_not_vouch_for_themselves(base, tmp_path):
+    classifier, photos = (
+        Classifier.create(base, config=tiny.NHLoraConfig(**tiny.BY_LAYOUT)),
+        labelled_photos(tmp_path / "photos"),
+    )
+    classifier.learn(photos, tmp_path / "v1", effort="head")
+    found = classifier.review(photos, tmp_path / "review", max_images=1)
+    assert found["already_learnt"] and Path(found["suspects"][0]["path"]).name == "wrong.png"
+
+
+def test_one_image_can_be_reviewed_and_bad_input_writes_nothing(base, run, tmp_path):
+    classifier, images = Classifier.load(run), tiny.images("green 0", 1)
+    assert len(classifier.review(iter(images), tmp_path / "one")["unlike"]) == 1
+    with pytest.raises(NHLoraError, match="max_images"):
+        classifier.review(images, tmp_path / "none", max_images=0)
+    with pytest.raises(NHLoraError, match="no class"):
+        Classifier.create(base).review(images, tmp_path / "none")
+    assert [path.name for path in tmp_path.iterdir()] == ["one"]
+
+
+def test_the_heat_lies_on_what_tells_the_classes_apart(base, tmp_path):
+    def marked(name, count, split="train"):
+        images = tiny.images("grey 0", count, split + name, noise=5)
+        for image in images:
+            image.paste(name, (12, 0, 16, 4))
+        return images
+
+    classifier = Classifier.create(base)
+    classifier.learn({name: marked(name, 10) for name in ("red", "blue")}, tmp_path / "v1", effort="head")
+    pixels = classifier.processor(marked("red", 2, "test") + marked("blue", 2, "test"), return_tensors="pt")
+    heat = torch.stack([heat_map(Adapter(classifier.model), each) for each in pixels["pixel_values"]]).mean(dim=0)
+    assert heat.shape == (4, 4) and heat[0, 3] > heat.median()
+    assert all(weight.grad is None for weight in classifier.model.parameters())

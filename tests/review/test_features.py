@@ -1,0 +1,128 @@
+"""The plain functions of features and class statistics, on Gaussian classes."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from PIL import Image
+
+from nhlora_hf.heads import ClassStatistics, HeadSettings
+from nhlora_hf.review.at_risk import at_risk
+from nhlora_hf.review.duplicates import near_duplicates, sketch
+from nhlora_hf.review.groups import candidate_classes, worth_labelling
+from nhlora_hf.review.page import Block, Section, fitted
+from nhlora_hf.review.suspects import cross_validate, has_learnt, suspects
+from nhlora_hf.review.whitening import Known, left_out_cosines
+from tests.support import tiny
+
+WIDTH = 48
+NOTHING = Known([], ClassStatistics.empty(0, WIDTH, torch.device("cpu")), HeadSettings(WIDTH, 0, 1.2, 1.0, 0.06), 1.0)
+
+
+def centres(count, seed=0):
+    torch.manual_seed(seed)
+    return 1.2 * torch.randn(count, WIDTH)
+
+
+def draw(means, classes, count):
+    rows = torch.tensor(list(classes)).repeat_interleave(count)
+    return means[rows] + torch.randn(len(rows), WIDTH), [f"c{row:02}" for row in rows.tolist()]
+
+
+def knowing(features, labels):
+    known, rows = NOTHING.placed(features, labels)
+    return known.with_images(features, rows)
+
+
+def test_leaving_one_out_in_closed_form_equals_fitting_without_it():
+    features, labels = draw(centres(3), range(3), 6)
+    known, rows = knowing(features, labels), NOTHING.placed(features, labels)[1]
+    cosines, _ = left_out_cosines(known, features, rows, torch.ones(18, dtype=torch.bool))
+    ridge, centre = 1.2 * known.statistics.covariance().trace() / WIDTH, known.statistics.means.mean(dim=0)
+    expected = []
+    for index in range(18):
+        others = torch.arange(18) != index
+        means = torch.stack([features[others & (rows == row)].mean(dim=0) for row in range(3)])
+        residuals = (features - means[rows])[others]
+        root = torch.linalg.cholesky(torch.linalg.inv(residuals.T @ residuals / 15 + ridge * torch.eye(WIDTH)))
+        expected.append(F.cosine_similarity((features[index] - centre) @ root, (means - centre) @ root))
+    factor = cosines[0, 0] / expected[0][0]  # for the noise in a mean, which is alike in classes of one size
+    assert 1 < factor < 1.3
+    torch.testing.assert_close(cosines, factor * torch.stack(expected), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_exactly_the_wrong_labels_are_suspected(seed):
+    means = centres(6, seed)
+    known = knowing(*draw(means, [0, 1, 2], 20))
+    features, labels = draw(means, [3, 4, 5], 15)
+    assert suspects(cross_validate(known, features, labels)) == []
+    wrong = {0: "c04", 1: "c05", 15: "c03", 16: "c05", 30: "c03"}
+    features[44], truth = draw(means, [1], 1)[0][0], [*labels[:44], "c01"]  # of an old class
+    found = suspects(cross_validate(known, features, [wrong.get(i, label) for i, label in enumerate(labels)]))
+    assert {each.index: each.suggestion for each in found} == {index: truth[index] for index in [*wrong, 44]}
+    assert known.statistics.counts.tolist() == [20] * 3
+
+
+def test_too_few_images_or_classes_accuse_nothing():
+    features, _ = draw(centres(2), [0, 1], 10)
+    assert suspects(cross_validate(NOTHING, features, ["one"] * 20)) == []
+    assert suspects(cross_validate(NOTHING, features, list(map(str, range(20))))) == []
+    assert suspects(cross_validate(NOTHING, torch.ones(8, WIDTH), ["a", "b"] * 4)) == []
+
+
+def test_both_parts_of_a_merged_class_are_rightly_labelled():
+    means = centres(3)
+    apart = knowing(*draw(means, range(3), 20))
+    merged = Known(["both", "both", "other"], apart.statistics, apart.settings, 1.0)
+    scored = cross_validate(merged, draw(means, range(3), 5)[0], ["both"] * 10 + ["other"] * 5)
+    assert scored.rows.tolist() == [0] * 5 + [1] * 5 + [2] * 5 and suspects(scored) == []
+
+
+def test_learnt_images_are_told_from_fresh_ones():
+    means = centres(3)
+    learnt = draw(means, range(3), 12)
+    known = knowing(*learnt)
+    assert has_learnt(known, *learnt) and not has_learnt(known, *draw(means, range(3), 12))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_only_the_old_class_beside_a_new_one_is_at_risk(seed):
+    means = centres(12, seed)
+    means[10] = means[4] + 0.3 * torch.randn(WIDTH)
+    known = knowing(*draw(means, range(10), 20))
+    assert at_risk(known, cross_validate(known, *draw(means, [10, 11], 20)))[0] == {"class": "c04", "to": "c10"}
+    assert at_risk(known, cross_validate(known, *draw(means, [4], 20))) == []
+
+
+@pytest.mark.parametrize("count", [20, 1250])
+def test_new_classes_come_out_as_pure_groups_up_to_ten_thousand_images(count):
+    means = centres(8)
+    known = knowing(*draw(means, range(5), 30))
+    features, labels = draw(means, range(8), count)
+    novelty = torch.cat([torch.rand(5 * count), 1 - 0.3 * torch.rand(3 * count)])
+    groups = [[labels[i] for i in group] for group in candidate_classes(known, features, novelty)]
+    assert sorted(groups[:3]) == [[name] * count for name in ("c05", "c06", "c07")]
+    assert candidate_classes(known, features[: 5 * count], torch.full((5 * count,), 0.6)) != []
+    assert candidate_classes(known, features[: 5 * count], torch.tensor([0.3, 0.7]).repeat(5 * count // 2)) == []
+
+
+def test_close_calls_take_turns_by_pair_of_classes():
+    scores = torch.tensor([[0.5, 0.49], [0.5, 0.48], [0.6, 0.3], [0.99, 0.01], [0.5, 0.5]])
+    classes = torch.tensor([[0, 1], [1, 0], [2, 0], [3, 0], [4, 0]])
+    assert worth_labelling(scores, classes, torch.arange(5) < 4) == [0, 2, 1]
+
+
+def test_duplicates_must_agree_in_pixels_and_in_features():
+    first, second = tiny.images("red 0", 2)
+    images = [first, second, first.resize((48, 48), Image.Resampling.NEAREST), first, first]
+    features = torch.tensor([[0.0], [0.0], [0.1], [0.2], [5.0]])
+    assert near_duplicates(torch.stack(list(map(sketch, images))), features, variance=1.0) == [[0, 2, 3]]
+
+
+def test_a_page_of_ten_thousand_images_shows_the_first_blocks_and_counts_the_rest():
+    groups = [Block("group", list(range(start, start + 90)), is_group=True) for start in range(0, 9000, 90)]
+    sections = [Section("a", "", "", groups), Section("b", "", "", [Block("", list(range(9000, 9990)))])]
+    first, second, third = fitted([*sections, Section("c", "", "", [Block("", list(range(9990, 10000)))])], 210)
+    assert [len(block.shown) for block in first.blocks] == [4] * 25 + [0] * 75
+    assert first.blocks[0].shown == [0, 30, 59, 89] and second.blocks[0].shown == list(range(9000, 9100))
+    assert [section.left_out for section in (first, second, third)] == [8900, 890, 0]
