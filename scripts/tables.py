@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any
 
 import comparisons
+import review_tables
 from comparisons import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "docs/results.md", ROOT / "docs/performance.md"]
@@ -150,6 +151,7 @@ TABLES: dict[str, Any] = {
     for table in [
         *(decisions, loader, many_images, many_tasks, metrics, rejection, speed, unlabeled, year),
         *(fields, old_classes, poolings, trainers),
+        *review_tables.TABLES,
         *(comparisons.ablations, comparisons.comparison, comparisons.costs, comparisons.lengths),
         *(comparisons.over_tasks, comparisons.probed, comparisons.structures),
     ]

@@ -13,10 +13,10 @@ MIN_IMAGES = 3
 CLUSTERS = 1.7  # times the root of the number of images
 MAX_LINKED = 3000  # images in Ward's tree, which is quadratic. The others join the nearest cluster
 ROUNDS = 3
-# The mean novelty of a candidate. Known images average 0.5, and the more the batch exceeds that, the less is asked.
-MOST_ASKED, LEAST_ASKED, EASING = 0.85, 0.5, 3.5
+# The mean novelty of a candidate. Known images average just under a half, and a more novel batch is asked less.
+MOST_ASKED, LEAST_ASKED, EASING = 0.85, 0.45, 5.0
 NEIGHBOURS = 8
-LINKED_SHARE = 0.09  # of two clusters' links to neighbours must run between them, for the two to be one group
+LINKED_SHARE = 0.075  # of two clusters' links to neighbours must run between them, for the two to be one group
 SMALL_BATCH = 400  # past this, a class has more clusters to spread its links over, and the share falls, to a third
 MAX_MARGIN = 0.5  # between the two likeliest classes of an image that is worth a label
 CHUNK = 1024
@@ -32,7 +32,7 @@ def candidate_classes(known: Known, features: Tensor, novelty: Tensor) -> list[l
     points = F.normalize(known.whiten(features)[0], dim=1)
     clusters = _clusters(F.normalize(points - points.mean(dim=0), dim=1))
     sizes = clusters.bincount()
-    asked = min(max(MOST_ASKED - EASING * (float(novelty.mean()) - 0.5), LEAST_ASKED), MOST_ASKED)
+    asked = min(max(MOST_ASKED - EASING * (float(novelty.mean()) - LEAST_ASKED), LEAST_ASKED), MOST_ASKED)
     novel = (torch.zeros(len(sizes)).index_add(0, clusters, novelty) > asked * sizes)[clusters].nonzero().flatten()
     if len(novel) < MIN_IMAGES:
         return []

@@ -102,8 +102,8 @@ def test_new_classes_come_out_as_pure_groups_up_to_ten_thousand_images(count):
     novelty = torch.cat([torch.rand(5 * count), 1 - 0.3 * torch.rand(3 * count)])
     groups = [[labels[i] for i in group] for group in candidate_classes(known, features, novelty)]
     assert sorted(groups[:3]) == [[name] * count for name in ("c05", "c06", "c07")]
-    assert candidate_classes(known, features[: 5 * count], torch.full((5 * count,), 0.6)) != []
-    assert candidate_classes(known, features[: 5 * count], torch.tensor([0.3, 0.7]).repeat(5 * count // 2)) == []
+    assert candidate_classes(known, features[: 5 * count], torch.full((5 * count,), 0.7)) != []
+    assert candidate_classes(known, features[: 5 * count], torch.tensor([0.3, 0.6]).repeat(5 * count // 2)) == []
 
 
 def test_close_calls_take_turns_by_pair_of_classes():
