@@ -219,7 +219,7 @@ def cached(classifier: Classifier, examples: Examples, path: Path) -> dict[str, 
 
 def measure(field: str, options: argparse.Namespace) -> dict[str, Any]:
     config = yaml.safe_load((ROOT / f"configs/field/{field}.yaml").read_bytes())
-    classifier, parts = Classifier.create(config["base_model"], image_size=config["image_size"]), {}
+    classifier, parts = Classifier.create(config["base_model"], image_size=config["image_size"]), dict[str, Examples]()
     blank = read_known(Adapter(classifier.model))
     blank = replace(blank, settings=replace(blank.settings, distances=True))
     for split, cap in {"validation": VALIDATION_CAPS[field], "test": config["max_eval_per_class"]}.items():

@@ -94,7 +94,7 @@ def worth_labelling(scores: Tensor, classes: Tensor, eligible: Tensor) -> list[i
     """
     if scores.shape[1] < 2:
         return []
-    margins, turns, order = scores[:, 0] - scores[:, 1], Counter[frozenset[int]](), []
+    margins, turns, order = scores[:, 0] - scores[:, 1], Counter[frozenset[int]](), list[tuple[int, int, int]]()
     closest = margins.argsort(stable=True)
     for index in closest[(eligible & (margins < MAX_MARGIN))[closest]].tolist():
         turns[pair := frozenset(classes[index, :2].tolist())] += 1
