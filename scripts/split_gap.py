@@ -56,7 +56,7 @@ def routed_to(adapter: Adapter, slots: dict[int, int]) -> Iterator[None]:
 
 def encoded(adapter: Adapter, cache: FeatureCache) -> Encoded:
     rows = assign_rows(adapter, cache)
-    return [(batch.features(adapter.encode(batch.hidden).token), rows[batch.labels]) for batch in cache.batches()]
+    return [(adapter.features(batch), rows[batch.labels]) for batch in cache.batches()]
 
 
 def fresh_head(adapter: Adapter, taught: Encoded) -> Head:

@@ -75,10 +75,12 @@ class StreamKeys:
     class_order: list[str] | None = None
     max_train_per_class: int | None = None
     max_eval_per_class: int | None = None
+    rehearse_per_class: int | None = None
 
     def __post_init__(self) -> None:
         require(self.dataset, "no data: pass --dataset with a Hub id or a folder")
         check_range(self, "max_train_per_class max_eval_per_class", 1)
+        check_range(self, "rehearse_per_class", 0)
         check_range(self, "class_order_seed", 0, 2**32 - 1)
         if self.task_column is None:
             require(self.num_tasks is not None, "set num_tasks, or task_column")

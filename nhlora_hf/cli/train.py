@@ -25,9 +25,11 @@ from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.preprocessing import require_rgb
 from nhlora_hf.data.same_classes import data_incremental, rotated
 from nhlora_hf.data.sources import load_splits
-from nhlora_hf.data.streams import Data, Task, by_task_column, class_incremental
+from nhlora_hf.data.streams import Data, Task, by_task_column, class_incremental, with_rehearsal
 from nhlora_hf.data.transforms import CropAndFlip, centre_crop_processor
+from nhlora_hf.errors import require
 from nhlora_hf.locations import public_name
+from nhlora_hf.methods.method_task import NO_REHEARSAL
 from nhlora_hf.methods.registry import get_method
 from nhlora_hf.trainer.arguments import ContinualArguments
 from nhlora_hf.trainer.trainer import ContinualTrainer
@@ -98,6 +100,7 @@ def check(settings: Settings) -> None:
     if model.method in PRESETS:
         model.config()
     else:
+        require(not settings.given(StreamKeys).get("rehearse_per_class"), NO_REHEARSAL)
         get_method(model.method).Options(**model.options())
     settings.given(ContinualArguments)
 
@@ -161,5 +164,7 @@ def read_stream(settings: Settings, data: Data | None = None) -> list[Task]:
     skip = columns.skip_unreadable
     stream = [Task(task.train.readable(skip), task.test and task.test.readable(skip), task.name) for task in stream]
     if keys.same_classes == "rotations":
-        return rotated(stream[0], num_tasks, keys.class_order_seed)
-    return data_incremental(stream[0], num_tasks) if keys.same_classes else stream
+        stream = rotated(stream[0], num_tasks, keys.class_order_seed)
+    elif keys.same_classes:
+        stream = data_incremental(stream[0], num_tasks)
+    return with_rehearsal(stream, keys.rehearse_per_class) if keys.rehearse_per_class else stream

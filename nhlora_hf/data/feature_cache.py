@@ -44,11 +44,8 @@ class Batch:
     positions: Tensor  # in the indices that were asked for
     labels: Tensor  # in the cache's classes
     hidden: Tensor
-    patches: Tensor
-
-    def features(self, token: Tensor) -> Tensor:
-        """What the head reads."""
-        return torch.cat([token, self.patches], dim=1)
+    patches: Tensor  # of the frozen blocks, pooled
+    height: int  # of the images, in pixels
 
 
 class FeatureCache:
@@ -105,7 +102,8 @@ class FeatureCache:
         for positions in with_bar(own, "measuring"):
             hidden = self.hidden(indices[positions])
             labels = self.labels[indices[positions]].to(device)
-            yield Batch(positions.to(device), labels, hidden, self.frozen.patch_features(hidden, self._height))
+            patches = self.frozen.patch_features(hidden, self._height)
+            yield Batch(positions.to(device), labels, hidden, patches, self._height)
 
     def balanced_sample(self, size: int) -> Tensor:
         return balanced_sample(self.labels, size)

@@ -1,5 +1,6 @@
 """Tasks, and the two ways to cut a data set into a stream of them."""
 
+import dataclasses
 import logging
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
@@ -28,6 +29,8 @@ class Task:
         name: What reports call the task.
         replace: Its classes forget what earlier tasks taught them.
         unlabeled: Read no label of `train`. NH-LoRA adapts the classes that it knows to its images.
+        rehearse: Images of classes that earlier tasks taught. NH-LoRA trains on them too, and renews those classes'
+            statistics from them. It stores none, and counts none a second time.
     """
 
     train: Examples
@@ -35,10 +38,12 @@ class Task:
     name: str | None = None
     replace: bool = False
     unlabeled: bool = False
+    rehearse: Examples | None = None
 
     def __post_init__(self) -> None:
         require(len(self.train), f"{self.name or 'the task'} has no training images")
         require(not (self.replace and self.unlabeled), "replace needs labels, to know which classes to forget")
+        require(not (self.rehearse and self.unlabeled), "rehearse needs a task with labels; leave out one of the two")
 
     @classmethod
     def from_dataset(
@@ -51,6 +56,7 @@ class Task:
         name: str | None = None,
         replace: bool = False,
         unlabeled: bool = False,
+        rehearse: Data | None = None,
     ) -> Self:
         """A task from data of any kind. A data set's rows keep their order.
 
@@ -62,16 +68,29 @@ class Task:
             name: What reports call the task.
             replace: Its classes forget what earlier tasks taught them.
             unlabeled: Read no label of `train`.
+            rehearse: Old images that you still have, of any of the known classes. Of data with splits, `train` is read.
         """
         taught = Splits(train, Reading(image_column, label_column, unlabeled=unlabeled)).first(["train"])
         scoring = Reading(image_column, label_column, scored_as=taught.classes)
         tested = None if test is None else Splits(test, scoring).first(EVALUATED)
-        return cls(taught, tested, name, replace, unlabeled)
+        old = None if rehearse is None else Splits(rehearse, Reading(image_column, label_column)).first(["train"])
+        return cls(taught, tested, name, replace, unlabeled, old)
 
     @property
     def classes(self) -> list[str]:
         """The classes that it teaches."""
         return [] if self.unlabeled else self.train.classes
+
+
+def with_rehearsal(stream: list[Task], per_class: int) -> list[Task]:
+    """Each task also gets the first images of every class that the tasks before it taught."""
+    tasks, kept = [], list[Examples]()
+    for task in stream:
+        old = Examples.joined(kept) if kept else None
+        tasks.append(dataclasses.replace(task, rehearse=old))
+        fresh = [name for name in task.classes if old is None or name not in old.classes]
+        kept += [task.train.of_classes(fresh, per_class)] if fresh else []
+    return tasks
 
 
 def class_incremental(

@@ -7,6 +7,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from nhlora_hf.data.augmentation import CropAndTurn
 from nhlora_hf.data.disk_cache import StateFile
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.feature_cache import FeatureCache, FrozenBlocks
@@ -24,6 +25,14 @@ class TrainingItems(Dataset[dict[str, Any]]):
         kept = cache.file or cache.kept
         self.source: Tensor | StateFile | Examples | None = cache.examples if kept is None else kept
         self.labels, self.processor, self.transform = cache.labels.tolist(), cache.processor, transform
+        self.augmentation: CropAndTurn | None = None
+
+    def augment(self, cache: FeatureCache, augmentation: CropAndTurn) -> None:
+        self.source, self.augmentation = cache.examples, augmentation
+
+    def mix_in(self, cache: FeatureCache, examples: Examples, labels: list[int]) -> None:
+        """Put more images after those of `cache`. All then pass the frozen blocks at each step."""
+        self.source, self.labels = Examples.joined([cache.examples, examples]), [*cache.labels.tolist(), *labels]
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -38,7 +47,8 @@ class TrainingItems(Dataset[dict[str, Any]]):
             return item | {"hidden": self.source.read(index)}
         image = self.source.image(index)
         image = image if isinstance(image, Tensor) else as_rgb(self.processor, image)
-        return item | {"pixel_values": preprocess(self.processor, self.transform(image) if self.transform else image)}
+        pixels = preprocess(self.processor, self.transform(image) if self.transform else image)
+        return item | {"pixel_values": self.augmentation(pixels) if self.augmentation else pixels}
 
 
 def hidden_states(frozen: FrozenBlocks, batch: dict[str, Tensor]) -> Tensor:

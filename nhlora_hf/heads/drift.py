@@ -14,38 +14,54 @@ WIDENING = 2.0
 
 
 class Drift:
-    """A ridge regression from all features before training to the change in the class token, the first `width`."""
+    """A ridge regression from all features before training to the change in those that training reaches.
 
-    def __init__(self, statistics: ClassStatistics, width: int) -> None:
-        self.statistics, self.width = statistics, width
+    Those are the first `adapted`; by default the final token's, which are the first `width`.
+    """
+
+    def __init__(self, statistics: ClassStatistics, width: int, adapted: int | None = None) -> None:
+        self.statistics, self.width, self.adapted = statistics, width, adapted or width
         self.gain = statistics.gain(width)
         self.centre = statistics.means[statistics.counts > 0].mean(dim=0)
         self.centre[:width] = 0
         self.gram = torch.zeros_like(statistics.scatter)
-        self.cross = torch.zeros_like(statistics.scatter[:, :width])
-        self.movement = statistics.scatter.new_zeros(width, width)
+        self.cross = torch.zeros_like(statistics.scatter[:, : self.adapted])
+        self.movement = statistics.scatter.new_zeros(self.adapted, self.adapted)
         self.images = statistics.scatter.new_zeros(())
+        self.witnesses = torch.zeros_like(statistics.counts)  # how many of the images are of each class
+        self.witness_inputs = torch.zeros_like(statistics.means)
+        self.witness_changes = torch.zeros_like(statistics.means[:, : self.adapted])
 
-    def add(self, before: Tensor, token: Tensor) -> None:
-        inputs, change = (before - self.centre) * self.gain, token - before[:, : self.width]
+    def add(self, before: Tensor, after: Tensor, rows: Tensor | None = None) -> None:
+        """Given the images' `rows`, those of stored classes also show where the map errs on their own class."""
+        inputs, change = (before - self.centre) * self.gain, after[:, : self.adapted] - before[:, : self.adapted]
         self.gram.addmm_(inputs.T, inputs)
         self.cross.addmm_(inputs.T, change)
         self.movement.addmm_(change.T, change)
         self.images += len(change)
+        if rows is not None:
+            self.witnesses += rows.bincount(minlength=len(self.witnesses))
+            self.witness_inputs.index_add_(0, rows, before - self.centre)
+            self.witness_changes.index_add_(0, rows, change)
 
     def compensate(self, exposure: Tensor) -> float:
-        """Move each class by its `exposure` times the map. Returns the squared drift that the map leaves."""
-        sum_over_processes(self.gram, self.cross, self.movement, self.images)
-        statistics, width = self.statistics, self.width
+        """Move each class by its `exposure` times the map. Returns the token's squared drift that the map leaves."""
+        witnessed = self.witnesses, self.witness_inputs, self.witness_changes
+        sum_over_processes(self.gram, self.cross, self.movement, self.images, *witnessed)
+        statistics, width, adapted = self.statistics, self.width, self.adapted
         self.gram.diagonal().add_(RIDGE)
         fitted = solve_positive_definite(self.gram, self.cross)
-        unexplained = self.movement.trace() - (fitted * self.cross).sum() - RIDGE * fitted.square().sum()
+        unexplained = self.movement.diagonal() - (fitted * self.cross).sum(dim=0) - RIDGE * fitted.square().sum(dim=0)
 
         mapping, known = self.gain[:, None] * fitted, statistics.counts > 0
-        statistics.means[known, :width] += (exposure[:, None] * (statistics.means - self.centre) @ mapping)[known]
-        exposed = (exposure * statistics.counts).sum() / statistics.counts.sum()
-        mapping *= exposed
-        statistics.scatter[:, :width] += statistics.scatter @ mapping
-        statistics.scatter[:width] += mapping.T @ statistics.scatter
-        statistics.scatter[:width, :width] += WIDENING * exposed * statistics.freedom * self.movement / self.images
-        return max(float(unexplained), 0.0)
+        errors = self.witness_changes - exposure[:, None] * self.witness_inputs @ mapping
+        moves = exposure[:, None] * (statistics.means - self.centre) @ mapping
+        statistics.means[known, :adapted] += (moves + errors / self.witnesses.clamp_min(1)[:, None])[known]
+
+        shares = exposure * statistics.counts / statistics.counts.sum()
+        mapping *= shares.sum()
+        statistics.scatter[:, :adapted] += statistics.scatter @ mapping
+        statistics.scatter[:adapted] += mapping.T @ statistics.scatter
+        doubt = WIDENING * (shares / (1 + self.witnesses)).sum()
+        statistics.scatter[:adapted, :adapted] += doubt * statistics.freedom * self.movement / self.images
+        return max(float(unexplained[:width].sum()), 0.0)

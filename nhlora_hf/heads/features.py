@@ -1,4 +1,4 @@
-"""What a head reads beside the final token: patch tokens of the frozen blocks, pooled. They never drift.
+"""What a head reads beside the final token: the patch tokens at several depths, pooled.
 
 The final token says what an image shows, and drops the fine detail that tells near classes apart. Earlier blocks still
 have it. Its mean over the image is drowned by the background, so the middle, where people put the thing that they
@@ -6,7 +6,8 @@ photograph or crop, is pooled apart.
 """
 
 from collections.abc import Iterable
-from typing import Any
+from dataclasses import dataclass
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -16,16 +17,53 @@ from nhlora_hf.backbones.base import Backbone
 from nhlora_hf.devices import adaptive_average
 
 MIDDLE = 0.25  # of the image's height and width
+QUARTERS = (3, 2, 1)  # of the backbone's depth. The deepest comes first, so that the features which drift are adjacent
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """After how many blocks the patches are read, and how they are pooled.
+
+    With a `grid`, they are averaged in grid x grid cells. With None, over the whole image and over its middle.
+    """
+
+    grid: int | None
+    adapted: tuple[int, ...]  # depths at which training changes them
+    frozen: tuple[int, ...]  # depths at which it does not
+
+    @classmethod
+    def of_adapter(cls, grid: int | None, blocks: int, frozen_blocks: int) -> Self:
+        if grid is not None:
+            return cls.of_frozen_blocks(grid, frozen_blocks)
+        depths = [blocks * quarter // 4 for quarter in QUARTERS]
+        return cls(grid, tuple(d for d in depths if d > frozen_blocks), tuple(d for d in depths if d <= frozen_blocks))
+
+    @classmethod
+    def of_frozen_blocks(cls, grid: int | None, blocks: int) -> Self:
+        """For methods that run the other blocks in their own way. A `grid` of 0 reads nothing."""
+        return cls(grid, (), (blocks // 2, blocks) if grid is None else (blocks,) * bool(grid))
+
+    def count(self, depths: tuple[int, ...]) -> int:
+        """How many vectors `pool` gives for these depths."""
+        return len(depths) * (2 if self.grid is None else self.grid**2)
+
+    def pool(self, backbone: Backbone, states: Iterable[Tensor], height: int) -> list[Tensor]:
+        """[B, vectors, d] in float32, for each of the hidden `states` of images that are `height` pixels high."""
+        grids = [F.layer_norm(backbone.patches(tokens, height).float(), (backbone.width,)) for tokens in states]
+        if self.grid is None:
+            return [_whole_and_middle(patches) for patches in grids]
+        cells = (adaptive_average(patches.permute(0, 3, 1, 2), self.grid) for patches in grids)
+        return [means.flatten(1).unflatten(1, (-1, backbone.width)) for means in cells]
 
 
 def pooled_count(grid: int | None) -> int:
-    """How many vectors `pool_patches` gives."""
-    return 4 if grid is None else grid**2
+    """How many pooled vectors an adapter's head reads."""
+    return 2 * len(QUARTERS) if grid is None else grid**2
 
 
-def pooled_depths(depth: int) -> tuple[int, int]:
-    """After how many blocks the patches are read, if `depth` blocks are frozen."""
-    return depth // 2, depth
+def join_features(token: Tensor, pooled: Iterable[Tensor]) -> Tensor:
+    """[B, features]: the final token at length 1, then the pooled patches."""
+    return torch.cat([token, *(part.flatten(1).float() for part in pooled)], dim=1)
 
 
 def run_blocks(backbone: Backbone, pixel_values: Tensor, depths: Iterable[int]) -> dict[int, Tensor]:
@@ -35,23 +73,6 @@ def run_blocks(backbone: Backbone, pixel_values: Tensor, depths: Iterable[int]) 
         states[depth] = tokens = backbone.through(tokens, start, depth)
         start = depth
     return states
-
-
-def pool_patches(backbone: Backbone, states: Any, depth: int, height: int, grid: int | None) -> Tensor:
-    """[B, pooled_count, d], in float32. `states` are by depth, of images that are `height` pixels high.
-
-    With a `grid`, the patches after `depth` blocks are averaged in grid x grid cells. With None, those at both
-    `pooled_depths` are averaged over the whole image and over its middle.
-    """
-
-    def normed(depth: int) -> Tensor:
-        return F.layer_norm(backbone.patches(states[depth], height).float(), (backbone.width,))
-
-    if grid is None:
-        return torch.cat([_whole_and_middle(normed(depth)) for depth in pooled_depths(depth)], dim=1)
-    if not grid:
-        return states[depth][:, :0].float()
-    return adaptive_average(normed(depth).permute(0, 3, 1, 2), grid).flatten(1).unflatten(1, (-1, backbone.width))
 
 
 def _whole_and_middle(patches: Tensor) -> Tensor:

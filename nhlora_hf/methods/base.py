@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -17,7 +17,7 @@ from nhlora_hf.data.streams import Task
 from nhlora_hf.data.training_items import hidden_states
 from nhlora_hf.errors import NHLoraError, require, require_known, shortlist
 from nhlora_hf.fields import check_types
-from nhlora_hf.heads.features import pool_patches, pooled_depths, run_blocks
+from nhlora_hf.heads.features import Pooling, run_blocks
 from nhlora_hf.heads.token_heads import CalibratedHead, TaskHead, TokenHead, TrainedRows
 from nhlora_hf.locations import remember_base
 from nhlora_hf.methods.interface import PROBE, TaskSettings, TaskState, base_settings
@@ -25,9 +25,8 @@ from nhlora_hf.methods.method_task import admit_task, task_head, teach_heads, un
 from nhlora_hf.registry import Registry
 from nhlora_hf.storage.method_format import MethodState, is_memory, read_method_state, write_method
 from nhlora_hf.tuner.adapter import switched_off
-from nhlora_hf.tuner.config import NHLoraConfig
+from nhlora_hf.tuner.config import PLANNED_BLOCKS, NHLoraConfig
 from nhlora_hf.tuner.fingerprint import fingerprint
-from nhlora_hf.tuner.model import DEFAULT_BLOCKS
 
 DEFAULTS = NHLoraConfig()
 
@@ -107,7 +106,7 @@ class Method(nn.Module):
         self.base = self.backbone.encoder.requires_grad_(False)
         self.base_fingerprint, self._base_weights = self.backbone.fingerprint(), set(map(id, self.base.parameters()))
         self.width, self.depth = self.backbone.width, len(self.backbone.blocks)
-        self.layers = self.checked_blocks(self.options.layers_to_transform or range(self.depth)[-DEFAULT_BLOCKS:])
+        self.layers = self.checked_blocks(self.options.layers_to_transform or range(self.depth)[-PLANNED_BLOCKS:])
         self.first_block = self.layers[0]
         self.reset()
 
@@ -225,10 +224,18 @@ class Method(nn.Module):
         self.replay: dict[str, Tensor] = {}
         self.build()
         self.head = self.make_head() if self.has_classifier and self.options.head != "calibrated" else None
-        self.calibrated = (
-            None if self.options.head == "own" else CalibratedHead(self.options.head_config().head_settings(self.width))
-        )
+        settings = replace(self.options.head_config().head_settings(self.width), pooled=self._head_vectors())
+        self.calibrated = None if self.options.head == "own" else CalibratedHead(settings)
         self.to(self.device).requires_grad_(False)
+
+    def _head_vectors(self) -> int:
+        return self._pooling().count(self._pooling().frozen)
+
+    def _pooling(self) -> Pooling:
+        """The calibrated head reads the blocks before `layers_to_transform`, though the method may act on those."""
+        if self.options.head == "own":
+            return Pooling.of_frozen_blocks(0, self.first_block)
+        return Pooling.of_frozen_blocks(self.options.prefix_grid, max(self.first_block, self.layers[0]))
 
     def admit(self, classes: list[str]) -> Tensor:
         """Make room for a task. Returns the rows of its `classes`."""
@@ -255,16 +262,15 @@ class Method(nn.Module):
     @torch.no_grad()
     def prefix(self, pixel_values: Tensor) -> Tensor:
         """`Inputs` as one tensor, which can be cached: the query, the layout, then the tokens."""
-        backbone, block = self.backbone, self.first_block
-        # The calibrated head reads the same blocks as NH-LoRA's, though the method may act on earlier ones.
-        depth, grid = (block, 0) if self.calibrated is None else (max(block, self.layers[0]), self.options.prefix_grid)
-        states = run_blocks(backbone, pixel_values.to(self.device), [block, *pooled_depths(depth)])
-        tokens, layout = states[block], pool_patches(backbone, states, depth, pixel_values.shape[2], grid)
+        backbone, pooling = self.backbone, self._pooling()
+        states = run_blocks(backbone, pixel_values.to(self.device), [self.first_block, *pooling.frozen])
+        tokens, depth = states[self.first_block], max(states)
+        layout = pooling.pool(backbone, [states[read] for read in pooling.frozen], pixel_values.shape[2])
         query = backbone.class_token(states[depth], depth) if self.reads_query else tokens[:, 0]
-        return torch.cat([query[:, None], layout, tokens], dim=1)
+        return torch.cat([query[:, None].float(), *layout, tokens], dim=1)
 
     def unpack(self, prefix: Tensor) -> Inputs:
-        start = 1 + (0 if self.calibrated is None else self.calibrated.cosine.settings.pooled)
+        start = 1 + self._pooling().count(self._pooling().frozen)
         return Inputs(
             prefix[:, start:].to(self.base.dtype), prefix[:, 0].float(), prefix[:, 1:start].flatten(1).float()
         )
@@ -313,8 +319,11 @@ class Method(nn.Module):
     def task_losses(self, current: Any, model: Any, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         return model(prefix=hidden_states(self, batch), labels=batch["labels"].to(self.device))
 
-    def end_task(self, current: Any, entry: dict[str, Any]) -> None:
+    def _teach_heads(self, current: Any) -> None:
         teach_heads(self, current)
+
+    def end_task(self, current: Any, entry: dict[str, Any]) -> None:
+        self._teach_heads(current)
         self.requires_grad_(False).zero_grad()
         self.log = [*self.log, entry | {"fingerprint": fingerprint(entry["task"], self.classes, self.tensors())}]
 

@@ -17,7 +17,7 @@ from nhlora_hf.data.streams import Task
 from nhlora_hf.data.training_items import TrainingItems, Transform
 from nhlora_hf.locations import public_name
 
-EFFORTS = ("auto", "head")
+EFFORTS = ("head", "auto", "full")
 
 
 class Rate(NamedTuple):
@@ -55,6 +55,8 @@ class TaskState:
     dataset: TrainingItems
     trains: bool = False  # whether the optimizer takes steps
     head_only: str | None = None  # why the adapters do not train, for the log
+    schedule: dict[str, float] = field(default_factory=dict)  # keys of training, for those that the user did not set
+    epochs: float | None = None  # how many were taken, where a trainer says
     objective: Any = None  # a module that trains beside the adapters, and is not saved
     rates: dict[str, Rate] = field(default_factory=lambda: {"": Rate(1.0, decays=True)})  # by part of a name
     loss_weights: dict[str, float] = field(default_factory=dict)  # 1 where absent
@@ -109,6 +111,9 @@ class ContinualMethod(FrozenBlocks, Protocol):
 
     def run_settings(self) -> dict[str, Any]:
         """What `results.json` records, and a resumed run must share."""
+
+    def default_to(self, options: dict[str, Any]) -> None:
+        """Before any task: take these values for the options that are at their defaults."""
 
     def take_snapshot(self) -> Any: ...
 

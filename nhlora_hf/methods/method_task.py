@@ -14,6 +14,7 @@ from nhlora_hf.distributed import sum_over_processes
 from nhlora_hf.errors import require
 from nhlora_hf.heads.collection import collect_classes
 from nhlora_hf.heads.drift import Drift
+from nhlora_hf.heads.features import join_features
 from nhlora_hf.heads.token_heads import RandomCosineHead, TaskHead, TrainedTask
 from nhlora_hf.methods.interface import TaskSettings, TaskState
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from nhlora_hf.methods.base import Method
 
 NO_EFFORT = "effort is for NH-LoRA; leave it out. Of the other methods, simplecil and linear_probe never train"
+NO_REHEARSAL = "rehearsal is for NH-LoRA; leave it out. Of the other methods, er keeps old images by itself"
 
 
 @dataclass(kw_only=True)
@@ -33,6 +35,7 @@ def admit_task(method: "Method", task: Task, settings: TaskSettings) -> MethodTa
     require(not task.replace, "only NH-LoRA can replace what it knows of a class")
     require(not task.unlabeled, "only NH-LoRA can learn a task that is marked unlabeled")
     require(settings.effort == "auto", NO_EFFORT)
+    require(task.rehearse is None, NO_REHEARSAL)
     if not method.log:
         method.reset()  # so that the run's seed, and not what came before it, decides its result
     cache, held = settings.cache(method, task.train), len(method.classes)
@@ -75,8 +78,8 @@ def teach_heads(method: "Method", current: MethodTask) -> None:
             tokens[batch.positions] = method.token(method.unpack(batch.hidden)).float()
             token = F.normalize(tokens[batch.positions], dim=1)
             if drift is not None and before is not None:
-                drift.add(batch.features(F.normalize(before[batch.positions], dim=1)), token)
-            return batch.features(token)
+                drift.add(join_features(F.normalize(before[batch.positions], dim=1), [batch.patches]), token)
+            return join_features(token, [batch.patches])
 
         new = collect_classes(cache, current.rows, calibrated.cosine.settings.features, features_of)
         sum_over_processes(tokens)

@@ -48,7 +48,9 @@ def is_memory(key: str) -> bool:
 
 def with_released_options(config: dict[str, Any]) -> dict[str, Any]:
     """The `method_args` of a saved method or run, with any that it is too old to have."""
-    return {"prefix_grid": FORMAT_1_GRID} | RELEASED_OPTIONS.get(config.get("method", ""), {}) | config["method_args"]
+    options = config["method_args"]
+    later = {"augment": True} if "train_tasks" in options else RELEASED_OPTIONS.get(config.get("method", ""), {})
+    return {"prefix_grid": FORMAT_1_GRID} | later | options
 
 
 def write_method(folder: Path, settings: dict[str, Any], state: MethodState) -> None:

@@ -2,6 +2,8 @@
 
 import copy
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -49,13 +51,24 @@ IGNORED: dict[str, tuple[list[Any], str]] = {
 UNSUPPORTED_OPTIMIZERS = ("galore", "apollo", "lomo", "adalomo")
 
 
+class DefaultFloat(float):
+    """A default, told by its type from the same number given by the user."""
+
+
+class DefaultInt(int):
+    """Likewise."""
+
+
 @dataclass
 class ContinualArguments(TrainingArguments):
     """`TrainingArguments` with other defaults and more keys. Epochs and schedules apply to each task.
 
-    docs/configuration.md lists the few inherited keys that are refused or ignored.
+    A task that trains hard chooses its own epochs, learning rate, batch size, warm-up and clipping, wherever you leave
+    them out. docs/configuration.md lists those choices, and the few inherited keys that are refused or ignored.
 
     Args:
+        num_train_epochs: Passes over a task's images.
+        warmup_steps: Steps in which the rate rises; below 1, their share.
         learning_rate: Of the slots. The core takes a fifth of it, and the head and a learnt router half.
         lr_scheduler_type: It starts afresh with each task.
         per_device_train_batch_size: Images in a step, in each process.
@@ -63,8 +76,8 @@ class ContinualArguments(TrainingArguments):
         max_grad_norm: 0 leaves gradients unclipped.
         logging_steps: Each term of the loss goes to `report_to` by name, and to the terminal under `disable_tqdm`.
         save_strategy: When to save a checkpoint within a task. Every finished task is saved in any case.
-        effort: Under `head`, the head alone learns, from one pass over the images. Under `auto`, the planner decides
-            what trains. Only NH-LoRA takes it.
+        effort: Under `head`, the head alone learns, from one pass over the images. Under `auto`, the images decide
+            whether the adapters train, and how. Under `full`, they always train hard. Only NH-LoRA takes it.
         resume: Continue the run in `output_dir`, or start it if there is none.
         prefix_cache_gb: Memory for the frozen blocks' output on one task, and as much again for the test sets. A task
             that needs more goes to disk. 0 turns both caches off, as augmentation does.
@@ -75,11 +88,13 @@ class ContinualArguments(TrainingArguments):
         task_il: Also score each test image among the classes of its own task alone.
     """
 
-    learning_rate: float = 2e-3
+    num_train_epochs: float = DefaultFloat(3.0)
+    warmup_steps: float = DefaultInt(0)
+    learning_rate: float = DefaultFloat(2e-3)
     lr_scheduler_type: str = "cosine"
-    per_device_train_batch_size: int = 32
+    per_device_train_batch_size: int = DefaultInt(32)
     per_device_eval_batch_size: int = 32
-    max_grad_norm: float = 0.0
+    max_grad_norm: float = DefaultFloat(0.0)
     logging_steps: float = 10
     save_strategy: str = "epoch"
 
@@ -128,6 +143,20 @@ class ContinualArguments(TrainingArguments):
                 logger.warning("%s is ignored: %s", key, reason)
             if value is None or value not in neutral:
                 setattr(self, key, neutral[0])
+
+    @contextmanager
+    def defaulting_to(self, values: dict[str, float]) -> Iterator[None]:
+        """For a while, these values stand in for the defaults.
+
+        Args:
+            values: By key. One that the user set is passed over.
+        """
+        defaults = {key: value for key in values if isinstance(value := getattr(self, key), DefaultFloat | DefaultInt)}
+        vars(self).update({key: values[key] for key in defaults})
+        try:
+            yield
+        finally:
+            vars(self).update(defaults)
 
     def result_settings(self) -> dict[str, Any]:
         batch = self.per_device_train_batch_size * self.gradient_accumulation_steps * self.world_size

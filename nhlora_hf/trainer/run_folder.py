@@ -20,8 +20,8 @@ from nhlora_hf.results import RESULTS_NAME, RESULTS_VERSION, SECOND_HEAD, TASK_I
 from nhlora_hf.storage.delivery import SYSTEM_FILES, write_whole
 from nhlora_hf.storage.folder import read_tensors, task_name
 from nhlora_hf.storage.method_format import with_released_options
-from nhlora_hf.tuner.record import FORMAT_1_GRID
 
+CHANGED_DEFAULTS = ("train_tasks", "layers_to_transform", "prefix_grid")  # NH-LoRA's; `augment` came with them
 LOCK_NAME = ".lock"
 CACHE_NAME = "feature_cache"
 LIBRARIES = ("nhlora-hf", "torch", "transformers", "peft", "accelerate", "datasets")
@@ -98,17 +98,14 @@ class RunFolder:
         self.config, self.start = config, stored["start_fingerprint"]
         self.tasks, self.pending = stored["tasks"], stored["pending"]
 
-    def began_with_format_1_grid(self) -> bool:
-        stored = on_main_process(lambda: self._stored(resume=True))
-        return stored is not None and stored["config"]["method_args"].get("prefix_grid", FORMAT_1_GRID) == FORMAT_1_GRID
-
-    def options_it_predates(self) -> dict[str, Any]:
-        """The method's options that came after the run began, each with the value under which it ran."""
+    def released_defaults(self) -> dict[str, Any]:
+        """For a run of format 1: the options whose defaults have changed since, with the values under which it ran."""
         stored = on_main_process(lambda: self._stored(resume=True))
         if stored is None:
             return {}
-        options = with_released_options(stored["config"])
-        return {key: value for key, value in options.items() if key not in stored["config"]["method_args"]}
+        recorded, options = stored["config"]["method_args"], with_released_options(stored["config"])
+        later = options.keys() - recorded.keys()
+        return {key: options[key] for key in [*later, *CHANGED_DEFAULTS * ("augment" in later)]}
 
     def status(self) -> str:
         """As the record on disk has it."""

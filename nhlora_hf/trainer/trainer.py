@@ -19,7 +19,7 @@ from nhlora_hf.evaluation.efficiency import slot_changes
 from nhlora_hf.evaluation.evaluator import HeadEvaluator
 from nhlora_hf.evaluation.probe_evaluator import ProbeEvaluator
 from nhlora_hf.methods.base import Method
-from nhlora_hf.methods.interface import PROBE, last_task
+from nhlora_hf.methods.interface import PROBE, TaskState, last_task
 from nhlora_hf.methods.method_task import NO_EFFORT
 from nhlora_hf.methods.open_task import method_of, task_seed
 from nhlora_hf.results import SECOND_HEAD, TASK_IL
@@ -31,8 +31,6 @@ from nhlora_hf.trainer.checkpoints import CheckpointingTrainer
 from nhlora_hf.trainer.interruption import Interruption
 from nhlora_hf.trainer.progress import Forecast, TaskProgress
 from nhlora_hf.trainer.run_folder import RunFolder
-from nhlora_hf.tuner.adapter import Adapter
-from nhlora_hf.tuner.record import FORMAT_1_GRID
 
 logger = logging.getLogger(__name__)
 
@@ -148,11 +146,8 @@ class ContinualTrainer(CheckpointingTrainer):
 
     def _open_run(self) -> None:
         run, method = self._run, self._method
-        options = method.options if isinstance(method, Method) else Adapter(self.model).config
-        if self.args.resume and options.prefix_grid is None and not method.log and run.began_with_format_1_grid():
-            options.prefix_grid = FORMAT_1_GRID  # as many features as the default, so no tensor changes its shape
-        if self.args.resume and isinstance(method, Method) and not method.log:
-            method.default_to(run.options_it_predates())
+        if self.args.resume and not method.log:
+            method.default_to(run.released_defaults())
         preprocessing = self.processing_class.to_dict() | {"augmented": self.train_transform is not None}
         resolved = self._run_config | self.args.result_settings() | method.run_settings()
         start = method.log[-1]["fingerprint"] if method.log else None
@@ -209,7 +204,7 @@ class ContinualTrainer(CheckpointingTrainer):
             opened, self._checkpoints = self._open_task, run.checkpoints(number)
             self._set_eval_dataset()
             if opened.trains:
-                with self._stepping():
+                with self._stepping(), self._scheduled(opened.state):
                     set_seed(task_seed(self.args.seed, number))
                     yield self._remaining_steps()
                 self._interruption.stop_if_requested(self.args)
@@ -232,6 +227,14 @@ class ContinualTrainer(CheckpointingTrainer):
         self.model.eval()
         self._forecast.end(number, len(task.train))
         self._publish()
+
+    @contextmanager
+    def _scheduled(self, current: TaskState) -> Iterator[None]:
+        args = self.args
+        with args.defaulting_to(current.schedule):
+            self._train_batch_size = args.train_batch_size
+            current.epochs = None if args.max_steps > 0 else float(args.num_train_epochs)
+            yield
 
     def _note_failure(self, error: BaseException) -> None:
         if isinstance(error, NHLoraError | TrainingInterruptedError):  # these reach every process alike
@@ -273,7 +276,7 @@ class ContinualTrainer(CheckpointingTrainer):
             "test_images": len(task.test) if task.test else 0,
             "test_fingerprint": task.test.fingerprint if task.test else None,
             "scored_by": "knn" if PROBE in self._method.scorers() else "head",
-            "images_kept": self._method.keeps_images(),
+            "images_kept": self._method.keeps_images() + len(task.rehearse or ()),
             "efficiency": own | slot_changes(entry) | times,
         }
         if other:

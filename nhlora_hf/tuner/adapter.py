@@ -12,12 +12,14 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
 
 from nhlora_hf.backbones.registry import backbone_of
+from nhlora_hf.data.feature_cache import Batch
 from nhlora_hf.errors import NHLoraError, require
 from nhlora_hf.heads.base import Head
+from nhlora_hf.heads.features import Pooling, join_features
 from nhlora_hf.tuner.bank import Bank
 from nhlora_hf.tuner.config import NHLoraConfig
 from nhlora_hf.tuner.fingerprint import fingerprint
-from nhlora_hf.tuner.forward import Encoding, encode_cached, portable_key, run_frozen_blocks
+from nhlora_hf.tuner.forward import Encoding, encode_cached, pooling_of, portable_key, run_frozen_blocks
 from nhlora_hf.tuner.layer import HeadLayer
 from nhlora_hf.tuner.model import build_parts, publish_labels
 from nhlora_hf.tuner.record import FORMAT_VERSION
@@ -109,10 +111,26 @@ class Adapter:
     @torch.no_grad()
     def frozen_blocks(self, pixel_values: Tensor) -> Tensor:
         """One tensor, which can be cached: the pooled patches, then the tokens."""
-        return torch.cat(run_frozen_blocks(self.backbone, self.config, pixel_values.to(self.device)), dim=1)
+        patches, tokens = run_frozen_blocks(self.backbone, self.config, pixel_values.to(self.device))
+        return torch.cat([*patches, tokens], dim=1)
+
+    @property
+    def pooling(self) -> Pooling:
+        return pooling_of(self.backbone, self.config)
+
+    @property
+    def adapted_features(self) -> int:
+        """How many of the head's features, counted from the first, change in training."""
+        return self.backbone.width * (1 + self.pooling.count(self.pooling.adapted))
 
     def patch_features(self, hidden: Tensor, height: int) -> Tensor:
-        return hidden[:, : self.head.settings.pooled].flatten(1).float()
+        return hidden[:, : self.pooling.count(self.pooling.frozen)].flatten(1).float()
+
+    def features(self, batch: Batch, encoding: Encoding | None = None) -> Tensor:
+        """[B, features]: what the head reads. Pass the batch's `encoding` if it is at hand."""
+        encoding = encoding or self.encode(batch.hidden)
+        adapted = self.pooling.pool(self.backbone, encoding.states, batch.height)
+        return join_features(encoding.token, [*adapted, batch.patches])
 
     def encode(self, hidden: Tensor) -> Encoding:
         return encode_cached(self.backbone, self.config, hidden)

@@ -12,12 +12,14 @@ from nhlora_hf.heads.registry import HEADS
 from nhlora_hf.tuner.record import AdapterRecord
 
 ROLES = ("q", "v", "mlp")
+PLANNED_BLOCKS = 6
 MAX_CLASSES = 100_000
 MAX_PARAMETERS = 2**29
 
 PRESETS: dict[str, dict[str, Any]] = {
     "nhlora": {},
     "nhlora_paper": {
+        "train_tasks": "all",
         "task_local_loss": False,
         "head": "learnt",
         "router": "learnt",
@@ -60,8 +62,12 @@ class NHLoraConfig(AdapterRecord):
         top_k: How many of a block's slots one image uses.
         router_temperature: Of the softmax over those slots.
         target_modules: The adapted layers of a block, out of `q`, `v` and `mlp`. By default all three.
-        layers_to_transform: The adapted blocks, counted from 0. By default the last six.
-        train_tasks: On which tasks the adapters train. The head learns on all.
+        layers_to_transform: The adapted blocks, counted from 0. By default the last three quarters, and at least six;
+            where the paper's planner decides, the last six.
+        train_tasks: On which tasks the adapters train; the head learns on all. Under `auto`, each task's images decide
+            that, and how hard. Under `all` and `first`, the paper's planner decides what trains. So it does with
+            another `policy` or `router`, or the `learnt` head.
+        augment: If false, hard training never crops or turns the images, and can read the frozen blocks from a cache.
         policy: `always_open` and `never_open` overrule the planner. Under `novelty_only` and `conflict_only`, that one
             signal decides whether a slot is opened or reused.
         dynamic_rank: If false, every slot has rank `r`.
@@ -75,7 +81,7 @@ class NHLoraConfig(AdapterRecord):
         damping: A slot keeps only a share of each task's change (departure 5).
         drift_compensation: Old classes' statistics move as the features do (departure 6).
         protect_shared_core: After the first task, the core seldom trains (departure 7).
-        prefix_features: The head also reads patch tokens from the frozen blocks (departure 8).
+        prefix_features: The head also reads patch tokens (departure 8).
         merge_same_domain: Slots whose inputs are of one domain merge (departure 9).
         reuse_trains_slot: The action `reuse_shared` trains the nearest slot as well as the core.
         margin: In training, an image's cosine to its own class is lowered by this.
@@ -102,8 +108,8 @@ class NHLoraConfig(AdapterRecord):
             keys are close.
         consolidation_tolerance: The squared shift of the class token past which a merge or a prune is undone.
         prefix_grid: How the head pools patch tokens. By default it averages them over the whole image and over its
-            middle, halfway through the frozen blocks and at their end. A number pools those at the end to a grid of
-            that side instead.
+            middle, after each of the first three quarters of the blocks. A number pools those that leave the frozen
+            blocks to a grid of that side instead.
         prefix_gain: The pooled patches' weight against the class token. By default, held-out images decide.
         shrinkage: The ridge on the head's covariance, as a multiple of the mean variance.
         reject_rate: The share of known images that the rejection thresholds are set to reject.
@@ -119,7 +125,8 @@ class NHLoraConfig(AdapterRecord):
     target_modules: list[str] = field(default_factory=lambda: list(ROLES))
     layers_to_transform: list[int] | None = None
 
-    train_tasks: Literal["none", "first", "all"] = "all"
+    train_tasks: Literal["auto", "none", "first", "all"] = "auto"
+    augment: bool = field(default=True, kw_only=True)
     policy: Literal["plan", "always_open", "never_open", "novelty_only", "conflict_only"] = "plan"
     dynamic_rank: bool = True
     consolidation: bool = True
@@ -194,7 +201,7 @@ class NHLoraConfig(AdapterRecord):
         )
         require(self.target_modules, f"target_modules is empty; choose from {', '.join(ROLES)}")
         require_known(self.target_modules, ROLES, "target module")
-        require(self.layers_to_transform != [], "layers_to_transform is empty; leave it out for the last six blocks")
+        require(self.layers_to_transform != [], "layers_to_transform is empty; leave it out for the default blocks")
 
     def check_size(self, width: int) -> None:
         """On loading and on growing alike, so that whatever saves will load. `width` is the backbone's."""
@@ -221,8 +228,22 @@ class NHLoraConfig(AdapterRecord):
         return {name: getattr(self, name) for name in option_types()}
 
     @property
+    def trains_by_need(self) -> bool:
+        """Whether `methods/nhlora/need.py` decides what trains, and not the paper's planner."""
+        is_default = (self.train_tasks, self.policy, self.router) == ("auto", "plan", "centroid")
+        return is_default and not HEADS[self.head].trains_rows
+
+    def default_blocks(self, depth: int) -> list[int]:
+        """The adapted blocks, where `layers_to_transform` names none.
+
+        Args:
+            depth: How many blocks the backbone has.
+        """
+        return list(range(depth)[-max(PLANNED_BLOCKS, (depth - depth // 4) * self.trains_by_need) :])
+
+    @property
     def head_grid(self) -> int | None:
-        """The `grid` of `pool_patches`: `prefix_grid`, or 0 when the head reads the final token alone."""
+        """The `grid` of `Pooling`: `prefix_grid`, or 0 when the head reads the final token alone."""
         return self.prefix_grid if self.prefix_features and HEADS[self.head].reads_patches else 0
 
     def head_settings(self, width: int) -> HeadSettings:

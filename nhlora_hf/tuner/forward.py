@@ -15,7 +15,7 @@ from transformers.modeling_outputs import ImageClassifierOutput
 from nhlora_hf.backbones.base import Backbone
 from nhlora_hf.backbones.registry import backbone_of, without_wrappers
 from nhlora_hf.errors import NHLoraError, require
-from nhlora_hf.heads.features import pool_patches, pooled_count, pooled_depths, run_blocks
+from nhlora_hf.heads.features import Pooling, join_features, run_blocks
 from nhlora_hf.tuner.config import NHLoraConfig
 from nhlora_hf.tuner.fingerprint import require_own_weights
 from nhlora_hf.tuner.router import pool
@@ -57,16 +57,18 @@ class AdaptedForward:
             self.verify(name)
 
         states = attentions = None
+        pooling, height = pooling_of(self.backbone, config), pixel_values.shape[2]
         wants = {key: options.get(key, getattr(self.model.config, key)) for key in _STOCK_OUTPUTS}
         if any(wants.values()) or any(options.get(key) is not None for key in _STOCK_INPUTS):
             outputs = self.backbone.stock_forward(pixel_values, **options | {"output_hidden_states": True})
-            token, depth = self.backbone.stock_token(outputs), config.layers_to_transform[0]
-            patches = pool_patches(self.backbone, outputs.hidden_states, depth, pixel_values.shape[2], config.head_grid)
+            token, read = self.backbone.stock_token(outputs), pooling.adapted + pooling.frozen
+            patches = pooling.pool(self.backbone, [outputs.hidden_states[depth] for depth in read], height)
             states, attentions = outputs.hidden_states if wants["output_hidden_states"] else None, outputs.attentions
         else:
             patches, hidden = run_frozen_blocks(self.backbone, config, pixel_values)
-            token = encode(self.backbone, config, hidden).token
-        logits = head(torch.cat([F.normalize(token.float(), dim=1), patches.flatten(1)], dim=1))
+            encoding = encode(self.backbone, config, hidden)
+            token, patches = encoding.token, pooling.pool(self.backbone, encoding.states, height) + patches
+        logits = head(join_features(F.normalize(token.float(), dim=1), patches))
         loss = None if labels is None else F.cross_entropy(logits, labels)
         result = ImageClassifierOutput(loss=loss, logits=logits, hidden_states=states, attentions=attentions)
         return result.to_tuple() if options.get("return_dict") is False else result
@@ -100,24 +102,32 @@ class Encoding:
     token: Tensor  # [B, d]: the final class token, normalised
     retained: Tensor  # [B, retention layers, d]: normalised class tokens for the feature loss
     pooled: Tensor  # [B, adapted blocks, d]: each router's input
+    states: list[Tensor]  # [B, T, d] at each depth where the head reads adapted patches
 
 
-def run_frozen_blocks(backbone: Backbone, config: NHLoraConfig, pixel_values: Tensor) -> tuple[Tensor, Tensor]:
-    """The pooled patches, and the tokens that enter the first adapted block. No learning ever changes either."""
-    depth = min(config.layers_to_transform or [0])
-    states = run_blocks(backbone, pixel_values, pooled_depths(depth))
-    return pool_patches(backbone, states, depth, pixel_values.shape[2], config.head_grid), states[depth]
+def pooling_of(backbone: Backbone, config: NHLoraConfig) -> Pooling:
+    return Pooling.of_adapter(config.head_grid, len(backbone.blocks), min(config.layers_to_transform or [0]))
+
+
+def run_frozen_blocks(backbone: Backbone, config: NHLoraConfig, pixel_values: Tensor) -> tuple[list[Tensor], Tensor]:
+    """Their pooled patches, and the tokens that enter the first adapted block. No learning ever changes either."""
+    depth, pooling = min(config.layers_to_transform or [0]), pooling_of(backbone, config)
+    states = run_blocks(backbone, pixel_values, [depth, *pooling.frozen])
+    return pooling.pool(backbone, [states[read] for read in pooling.frozen], pixel_values.shape[2]), states[depth]
 
 
 def encode_cached(backbone: Backbone, config: NHLoraConfig, hidden: Tensor) -> Encoding:
     """`hidden` is what `Adapter.frozen_blocks` gave, so it starts with the pooled patches."""
-    return encode(backbone, config, hidden[:, pooled_count(config.head_grid) :].to(backbone.encoder.dtype).contiguous())
+    pooling = pooling_of(backbone, config)
+    return encode(backbone, config, hidden[:, pooling.count(pooling.frozen) :].to(backbone.encoder.dtype).contiguous())
 
 
 def encode(backbone: Backbone, config: NHLoraConfig, hidden: Tensor) -> Encoding:
     adapted, last = config.layers_to_transform or [], len(backbone.blocks) - 1
-    tokens, pooled, retained = hidden, [], []
+    tokens, pooled, retained, states, read = hidden, [], [], {}, pooling_of(backbone, config).adapted
     for index in range(adapted[0], last + 1):
+        if index in read:
+            states[index] = tokens
         if index in adapted:
             pooled.append(pool(tokens))
         if index < last:
@@ -130,4 +140,5 @@ def encode(backbone: Backbone, config: NHLoraConfig, hidden: Tensor) -> Encoding
         F.normalize(backbone.summary(tokens).float(), dim=1),
         F.normalize(torch.stack(retained, dim=1), dim=2),
         torch.stack(pooled, dim=1),
+        [states[depth] for depth in read],
     )

@@ -18,8 +18,6 @@ from nhlora_hf.tuner.forward import AdaptedForward, portable_key
 from nhlora_hf.tuner.layer import MERGE_REFUSAL, Factors, HeadLayer, NHLoraLayer, NHLoraLinear
 from nhlora_hf.tuner.router import Router, Routes
 
-DEFAULT_BLOCKS = 6
-
 
 class NHLoraModel(BaseTuner):
     prefix = "nhlora_"
@@ -141,7 +139,7 @@ def _fit_to_backbone(config: NHLoraConfig, backbone: Backbone) -> None:
         f"{fingerprint}; load the base it was trained on",
     )
     config.base_fingerprint = fingerprint
-    blocks = sorted(set(config.layers_to_transform or range(max(0, depth - DEFAULT_BLOCKS), depth)))
+    blocks = sorted(set(config.layers_to_transform or config.default_blocks(depth)))
     require(0 <= blocks[0] <= blocks[-1] < depth, f"layers_to_transform must lie between 0 and {depth - 1}")
     require(
         all(blocks[0] <= index < depth for index in config.retention_layers or []),
@@ -165,6 +163,9 @@ def build_parts(model: Any, config: NHLoraConfig, name: str) -> None:
             layer = block.get_submodule(path)
             sizes = layer.base_layer.in_features, layer.base_layer.out_features
             parts.append((layer, Factors(*sizes, config.shared_rank, ranks)))
+    for module in set(model.modules()) - {layer for layer, _ in parts}:
+        if isinstance(module, NHLoraLayer) and name in module.nhlora_parts:
+            del module.nhlora_parts[name]  # of a block that the config no longer adapts
     for layer, part in parts:
         layer.nhlora_parts[name] = part
         layer._move_adapter_to_device_of_base_layer(name)

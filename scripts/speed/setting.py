@@ -13,7 +13,6 @@ from nhlora_hf.backbones.registry import backbone_of
 from nhlora_hf.data.sources import load_splits
 from nhlora_hf.data.training_items import Transform
 from nhlora_hf.evaluation.evaluator import LabelledPixels
-from nhlora_hf.tuner.model import DEFAULT_BLOCKS
 
 
 @dataclass
@@ -66,7 +65,7 @@ class Setting:
     def lora_trainer(self, base: str, processor: Any, task: Task, batch: int, **arguments: Any) -> Trainer:
         """Stock PEFT on our modules and blocks, at the shared rank plus one slot's, under the stock `Trainer`."""
         ours, view = NHLoraConfig(), backbone_of(load_backbone(base))
-        blocks = range(len(view.blocks))[-DEFAULT_BLOCKS:]
+        blocks = ours.default_blocks(len(view.blocks))
         targets = [f"{index}.{path}" for index in blocks for path in view.projections(index, ours.target_modules)]
         del view
         config = LoraConfig(r=ours.shared_rank + ours.r, target_modules=targets, modules_to_save=["classifier"])

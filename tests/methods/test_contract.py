@@ -47,7 +47,7 @@ def test_it_learns_and_leaves_the_backbone_alone(trained, base):
     name, model, _, results = trained
     assert results["accuracy_matrix"][0][0] >= 0.9 and results["final_accuracy"] >= 0.5
     assert results.get("calibrated_head", results)["final_accuracy"] >= 0.5
-    assert len(results["tasks"]) == (1 if name == "joint" else 2)
+    assert len(results["tasks"]) == (1 if name in ("joint", "retrain") else 2)
     held = {weight.detach().numpy().tobytes() for weight in model.parameters()}
     frozen = ViTModel.from_pretrained(base, add_pooling_layer=False).parameters()
     assert all(weight.detach().numpy().tobytes() in held for weight in frozen)
@@ -89,7 +89,7 @@ class Crash(TrainerCallback):
 def test_it_resumes_to_the_same_result(trained, base, tmp_path):
     name, _, folder, results = trained
     model = make(name, base)
-    crash = Crash(3 if name in ("joint", "ranpac") else 6)
+    crash = Crash(3 if name in ("joint", "retrain", "ranpac") else 6)
     trainer = tiny.trainer(model, tmp_path, [crash], **TRAINING)
     if name in ("simplecil", "linear_probe"):  # it takes no step, so it can only stop between tasks
         trainer.train_task(stream()[0])
@@ -97,7 +97,7 @@ def test_it_resumes_to_the_same_result(trained, base, tmp_path):
         with pytest.raises(KeyboardInterrupt):
             trainer.train_stream(stream())
         assert list(tmp_path.glob("checkpoints/*/checkpoint-*"))
-        assert len(method_of(model).classes) == (0 if name in ("joint", "ranpac") else 2)
+        assert len(method_of(model).classes) == (0 if name in ("joint", "retrain", "ranpac") else 2)
     torch.manual_seed(5)
     resumed = tiny.trainer(make(name, base), tmp_path, resume=True, **TRAINING).train_stream(stream())
     assert not tiny.differing(stored_tensors(tmp_path), stored_tensors(folder))

@@ -16,6 +16,7 @@ from nhlora_hf.tuner.adapter import Adapter
 SIZE = 16
 SHAPE = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "image_size": SIZE, "patch_size": 4}
 OPTIONS = {"layers_to_transform": [1, 2], "r": 2, "r_min": 1, "r_max": 6, "shared_rank": 2, "damping_images": 16}
+OPTIONS |= {"train_tasks": "all"}  # so that every task trains, whatever a random backbone makes of it
 BY_LAYOUT = {"prefix_grid": 2}  # within a domain, only their layout tells the synthetic classes apart
 TRAINING = {"per_device_train_batch_size": 16, "num_train_epochs": 2, "disable_tqdm": True, "use_cpu": True}
 TINTS = {
@@ -131,6 +132,7 @@ BASELINES = {
     "cl_lora": {"shared_blocks": 1, "r": 2},
     "lora": {"r": 2},
     "joint": {"r": 2},
+    "retrain": {"r": 2},
     "dualprompt": {"general_blocks": 1, "expert_blocks": 1},
     "ewc": {"r": 2, "fisher_images": 6},
     "lwf": {"r": 2},

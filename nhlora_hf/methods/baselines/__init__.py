@@ -13,6 +13,7 @@ from nhlora_hf.methods.baselines.linear_probe import LinearProbe
 from nhlora_hf.methods.baselines.lora import Lora
 from nhlora_hf.methods.baselines.lwf import LwF
 from nhlora_hf.methods.baselines.ranpac import RanPAC
+from nhlora_hf.methods.baselines.retrain import Retrain
 from nhlora_hf.methods.baselines.simplecil import SimpleCIL
 from nhlora_hf.methods.registry import register_method
 
@@ -23,6 +24,7 @@ register_method("coda_prompt", CodaPrompt)
 register_method("cl_lora", CLLora)
 register_method("lora", Lora)
 register_method("joint", Joint)
+register_method("retrain", Retrain)
 register_method("linear_probe", LinearProbe)
 register_method("dualprompt", DualPrompt)
 register_method("ewc", EWC)

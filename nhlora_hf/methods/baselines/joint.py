@@ -15,6 +15,12 @@ from nhlora_hf.methods.baselines.lora import Lora
 from nhlora_hf.methods.losses import classification
 
 
+def as_one_task(stream: Iterable[Task]) -> Task:
+    tasks = list(stream)
+    tests = [task.test for task in tasks if task.test]
+    return Task(Examples.joined([task.train for task in tasks]), Examples.joined(tests) if tests else None)
+
+
 class Joint(Lora):
     @dataclass
     class Options(Lora.Options):
@@ -29,9 +35,7 @@ class Joint(Lora):
         return {"classification": classification(logits, labels, TRAINING_SCALE * self.options.margin)}
 
     def arrange(self, stream: Iterable[Task]) -> Iterable[Task]:
-        tasks = list(stream)
-        tests = [task.test for task in tasks if task.test]
-        return [Task(Examples.joined([task.train for task in tasks]), Examples.joined(tests) if tests else None)]
+        return [as_one_task(stream)]
 
     def grow(self, rows: Tensor) -> None:
         require(not self.log, "joint learns everything at once: give all tasks to one train_stream of a new model")

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,6 +47,13 @@ class Decision:
     new_ranks: int
     trains_core: bool
     signals: dict[str, float]
+
+    def record(self, block: int, evidence: Evidence) -> dict[str, Any]:
+        """For the log."""
+        figures = self.signals | {"distance": evidence.distance, "claimed": evidence.claimed}
+        choice = {"block": block, "action": self.action, "slot": self.slot}
+        choice |= {"new_ranks": self.new_ranks, "trains_core": self.trains_core}
+        return choice | {name: round(figure, 4) for name, figure in figures.items()}
 
 
 def rank_share(rank: float, config: NHLoraConfig) -> float:

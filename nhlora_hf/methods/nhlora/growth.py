@@ -67,14 +67,18 @@ class Growth:
     core_share: float  # the task's, of all images that the core has trained on
     stability: list[float]  # equation 41, for each slot
     learnt_rank: float | None = None
+    core_part: float = 0.0  # the core's share of the change that was kept
 
     def settle(self, gate: Tensor, mask: Tensor, images: int, config: NHLoraConfig, trusted: float) -> None:
         """Keep the ranks that `mask` leaves on, and of each change its share of the images served, times `trusted`."""
         values, start, slot, damping = self.bank.read(), self.start, self.decision.slot, config.damping
+        core_change = slot_change = 0.0
         if self.decision.trains_core:
             share = self.core_share * trusted if damping else 1.0
-            values.core = _between(start.core, values.core, gate.new_full(values.core[0][0].shape[:1], share))
             values.gate = start.gate.lerp(gate, share)
+            before, after = _scaled(start.core, start.gate / values.gate), _scaled(values.core, gate / values.gate)
+            values.core = _between(before, after, gate.new_full((config.shared_rank,), share))
+            core_change = float(values.gate) * lowrank.norm(lowrank.add(values.core, before, (1.0, -1.0)))
             self.block.core_images += images
         if slot is not None:
             kept = mask > 0.5
@@ -86,7 +90,10 @@ class Growth:
                 shares[self.old_ranks :] = 1
             if damping:
                 shares *= trusted
-            values.slots[slot] = lowrank.take(_between(start.slots[slot], values.slots[slot], shares), kept)
+            before, after = (lowrank.take(own.slots[slot], kept) for own in (start, values))
+            values.slots[slot] = _between(before, after, shares[kept])
+            slot_change = lowrank.norm(lowrank.add(values.slots[slot], before, (1.0, -1.0)))
+        self.core_part = core_change / max(core_change + slot_change, 1e-12)
         self.bank.write(values)
 
     def _measure(self, slot: int, trained: LowRank) -> None:
@@ -96,8 +103,8 @@ class Growth:
         self.stability[slot] = math.exp(-lowrank.norm(change) / (lowrank.norm(start) + 1e-8))
         self.learnt_rank = sum(lowrank.effective_rank(lowrank.svd(a, b)[1]) for a, b in change) / len(change)
 
-    def record(self, task: InputStatistics, pooled: Tensor) -> Tensor:
-        """Add the task to its slot's statistics. Returns the usage of each slot by `pooled` (equation 40)."""
+    def add_inputs(self, task: InputStatistics) -> None:
+        """Add the task to its slot's statistics, and move the keys to match."""
         block, slot = self.block, self.decision.slot
         if self.opened:
             block.slots.append(task)
@@ -105,21 +112,29 @@ class Growth:
             block.slots[slot] = block.slots[slot].merged(task)
         if slot is not None:
             place_keys(self.bank, block.slots)
-        usage = self.bank.routes.weights(pooled).mean(dim=0)
+
+    def note_strays(self, usage: Tensor) -> None:
+        """Old images are gone. Take them to stray into a new slot as the task's `usage` (equation 40) strays out."""
+        block = self.block
         if self.opened:
-            # Old images are gone. Take them to stray into the new slot as the new ones stray into theirs.
             strays = block.routing * usage[:-1].clamp_max(0.5)
             rest = block.routing - strays
             block.routing = torch.cat([rest, 1 - rest.sum(dim=1, keepdim=True)], dim=1).clamp_min(0)
-        return usage
 
     def exposure(self) -> Tensor:
-        """[classes]: each stored class's share of routing to what was trained."""
+        """[classes]: how much of the change reaches each: all of the core's, and of the slot's what routes there."""
         slot = self.decision.slot
-        if slot is None or (self.decision.trains_core and self.core_share > 0.5):
+        if slot is None:
             return self.block.routing.new_ones(len(self.block.routing))
-        return self.block.routing[:, slot].clone()
+        return self.core_part + (1 - self.core_part) * self.block.routing[:, slot]
+
+
+def _scaled(update: LowRank, factors: Tensor) -> LowRank:
+    return [(a, b * factors) for a, b in update]
 
 
 def _between(start: LowRank, end: LowRank, shares: Tensor) -> LowRank:
-    return [(a.lerp(c, shares[:, None]), b.lerp(d, shares)) for (a, b), (c, d) in zip(start, end, strict=True)]
+    """The weighted mean of the two products B A, cut back to their rank. `shares` are those of `end`'s ranks."""
+    if bool((shares == 1).all()):
+        return end
+    return lowrank.truncate(lowrank.add(_scaled(start, 1 - shares), _scaled(end, shares)), len(shares))

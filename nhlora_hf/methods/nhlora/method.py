@@ -1,5 +1,6 @@
 """`NHLora`: an adapted model as a `ContinualMethod`."""
 
+import dataclasses
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from nhlora_hf.methods.nhlora import objective
 from nhlora_hf.methods.nhlora import task as steps
 from nhlora_hf.storage.adapter_format import read_snapshot, write_adapter
 from nhlora_hf.tuner.adapter import Adapter
+from nhlora_hf.tuner.config import NHLoraConfig
 
 
 class NHLora(Adapter):
@@ -45,7 +47,7 @@ class NHLora(Adapter):
         return [self.config.head]
 
     def head_logits(self, batch: Batch) -> Tensor:
-        return self.head(batch.features(self.encode(batch.hidden).token))[None]
+        return self.head(self.features(batch))[None]
 
     def probe_features(self, hidden: Tensor) -> Tensor:
         return self.encode(hidden).token
@@ -60,6 +62,15 @@ class NHLora(Adapter):
     def run_settings(self) -> dict[str, Any]:
         base = base_settings(self.config.base_model_name_or_path, self.backbone, self.config.base_fingerprint)
         return base | {"method_args": self.config.options()}
+
+    def default_to(self, options: dict[str, Any]) -> None:
+        config, blocks = self.config, self.config.default_blocks(len(self.backbone.blocks))
+        defaults = NHLoraConfig(layers_to_transform=blocks).options()
+        changes = {key: value for key, value in options.items() if getattr(config, key) == defaults[key]}
+        if not set(changes.get("layers_to_transform", ())) <= set(blocks):
+            del changes["layers_to_transform"]  # the user chose those, and the run will say that they differ
+        if changes:
+            self.rebuild(dataclasses.replace(config, **changes))
 
     def write_files(self, folder: Path, results: dict[str, Any] | None) -> None:
         write_adapter(self, folder, results)

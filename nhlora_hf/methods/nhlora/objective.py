@@ -17,7 +17,6 @@ from nhlora_hf.methods.nhlora.decisions import BOOTSTRAP, FREEZE
 from nhlora_hf.methods.nhlora.growth import Growth
 from nhlora_hf.methods.nhlora.history import SIGNALS
 from nhlora_hf.methods.nhlora.rank_gates import RankGates
-from nhlora_hf.methods.nhlora.sensing import TaskSummary
 from nhlora_hf.methods.nhlora.state import LearningState
 from nhlora_hf.methods.nhlora.task_state import NHLoraTask
 from nhlora_hf.tuner.adapter import Adapter
@@ -49,12 +48,12 @@ class TrainingHead:
 
 
 def training_head(
-    adapter: Adapter, state: LearningState, summary: TaskSummary, rows: Tensor, others: Tensor, unlabeled: bool
+    adapter: Adapter, state: LearningState, means: Tensor, rows: Tensor, others: Tensor, unlabeled: bool
 ) -> TrainingHead:
     """The task's classes are imprinted (equation 8). Guessed ones keep their stored rows: the images must move."""
     width, head = adapter.backbone.width, adapter.head
     stored = F.normalize(head.weight if head.trains_rows else state.statistics.means[:, :width], dim=1)
-    own = stored[rows] if unlabeled and len(stored) else F.normalize(summary.class_means[:, :width], dim=1)
+    own = stored[rows] if unlabeled and len(stored) else F.normalize(means[:, :width], dim=1)
     is_local = adapter.config.task_local_loss and len(rows) > 1 and not unlabeled
     return TrainingHead(own, stored[others], others.nonzero().flatten(), is_local)
 
@@ -71,7 +70,7 @@ class Objective(nn.Module):
 
     def __init__(self, config: NHLoraConfig, head: TrainingHead, current: NHLoraTask) -> None:
         super().__init__()
-        self.head, self.growths, device = head, current.growths, head.own.device
+        self.head, self.growths, device = head, current.growths if current.plan else [], head.own.device
         self.rows = nn.Parameter(head.own.clone(), requires_grad=not current.task.unlabeled)
         self.gates = RankGates(self.growths).to(device)
         self.gates.requires_grad_(len(self.gates.logits) > 0 and config.dynamic_rank)

@@ -10,7 +10,8 @@ from nhlora_hf.distributed import on_main_process
 from nhlora_hf.methods.nhlora.decisions import Decision, Evidence, decide, gather_evidence
 from nhlora_hf.methods.nhlora.growth import Growth
 from nhlora_hf.methods.nhlora.input_statistics import InputStatistics
-from nhlora_hf.methods.nhlora.sensing import TaskSummary, WarmUp, claimed_share
+from nhlora_hf.methods.nhlora.recording import TaskSummary
+from nhlora_hf.methods.nhlora.sensing import Sample, WarmUp, claimed_share
 from nhlora_hf.methods.nhlora.state import LearningState
 from nhlora_hf.tuner.adapter import Adapter
 
@@ -29,15 +30,20 @@ class Plan:
         """[blocks, signals], with a gradient to the planner."""
         return state.planner.signals(self.description, self.priors, state.history)
 
+    def record_inputs(self, growths: list[Growth], sample: Sample) -> list[Tensor]:
+        """Add the task to its slots' input statistics, moved as `sample` moved in training. Returns their usage."""
+        blocks = zip(self.inputs, self.warm_up.sample.input_statistics(), sample.input_statistics(), strict=True)
+        usage = []
+        for growth, (inputs, before, after), pooled in zip(growths, blocks, sample.pooled.unbind(1), strict=True):
+            growth.add_inputs(inputs.moved(before, after))
+            usage.append(growth.bank.routes.weights(pooled).mean(dim=0))
+            growth.note_strays(usage[-1])
+        return usage
+
     def records(self, growths: list[Growth]) -> list[dict[str, Any]]:
-        """For the log."""
-        records = []
-        for growth, decision, evidence in zip(growths, self.decisions, self.evidence, strict=True):
-            figures = decision.signals | {"distance": evidence.distance, "claimed": evidence.claimed}
-            choice = {"block": growth.bank.index, "action": decision.action, "slot": decision.slot}
-            choice |= {"new_ranks": decision.new_ranks, "trains_core": decision.trains_core}
-            records.append(choice | {name: round(figure, 4) for name, figure in figures.items()})
-        return records
+        return [
+            growth.decision.record(growth.bank.index, item) for growth, item in zip(growths, self.evidence, strict=True)
+        ]
 
 
 def make_plan(

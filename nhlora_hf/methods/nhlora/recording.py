@@ -1,5 +1,7 @@
 """What a task leaves behind: its classes' statistics, and how their images route."""
 
+from dataclasses import dataclass
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,55 +10,52 @@ from nhlora_hf.data.feature_cache import Batch, FeatureCache
 from nhlora_hf.distributed import sum_over_processes
 from nhlora_hf.heads.calibration import teach_head
 from nhlora_hf.heads.collection import NewClasses, collect_classes
-from nhlora_hf.heads.drift import Drift
-from nhlora_hf.methods.nhlora.growth import Growth
-from nhlora_hf.methods.nhlora.plan import Plan
-from nhlora_hf.methods.nhlora.sensing import Sample
+from nhlora_hf.methods.nhlora.input_statistics import InputStatistics, InputSums
 from nhlora_hf.methods.nhlora.state import LearningState
-from nhlora_hf.methods.nhlora.task_state import Teacher
 from nhlora_hf.tuner.adapter import Adapter
 from nhlora_hf.tuner.log import SlotsRecord
 
 HEAD_EFFORT = "effort is head"
 
 
-def record_task(
-    adapter: Adapter, cache: FeatureCache, rows: Tensor, teacher: Teacher | None = None, drift: Drift | None = None
-) -> tuple[NewClasses, list[Tensor]]:
-    """The classes, and each block's mean routing [classes, slots]. The same pass shows `drift` how features moved."""
-    banks = adapter.banks
-    routing = [torch.zeros(len(rows), len(bank.ranks), device=adapter.device) for bank in banks]
+@dataclass
+class TaskSummary:
+    """From one pass over the whole task, with the adapter as it then stood."""
+
+    classes: NewClasses
+    routing: list[Tensor]  # for each block, [task classes, slots]: each class's mean routing
+    inputs: list[InputStatistics]  # for each block
+    outputs: Tensor | None  # [images, 1 + retention layers, d], for a teacher
+
+
+def summarise_task(adapter: Adapter, cache: FeatureCache, rows: Tensor, keep_outputs: bool = False) -> TaskSummary:
+    banks, width, device = adapter.banks, adapter.backbone.width, adapter.device
+    routing = [torch.zeros(len(rows), len(bank.ranks), device=device) for bank in banks]
+    inputs = InputSums(len(rows), len(banks), width, device)
+    layers = 1 + max(len(set(adapter.config.retention_layers or [])), 1)
+    outputs = torch.zeros(len(cache), layers, width, device=device) if keep_outputs else None
 
     def features_of(batch: Batch) -> Tensor:
         encoding = adapter.encode(batch.hidden)
+        inputs.add(encoding.pooled, batch.labels)
         for sums, bank, pooled in zip(routing, banks, encoding.pooled.unbind(dim=1), strict=True):
             sums.index_add_(0, batch.labels, bank.routes.weights(pooled))
-        if teacher is not None and drift is not None:
-            drift.add(batch.features(teacher(batch.positions, batch.hidden)[0]), encoding.token)
-        return batch.features(encoding.token)
+        if outputs is not None:
+            outputs[batch.positions] = torch.cat([encoding.token[:, None], encoding.retained], dim=1)
+        return adapter.features(batch, encoding)
 
     new = collect_classes(cache, rows, adapter.head.settings.features, features_of)
-    sum_over_processes(*(sums for sums in routing if sums.numel()))
-    return new, [sums / new.statistics.counts[:, None] for sums in routing]
-
-
-def record_inputs(growths: list[Growth], plan: Plan, sample: Sample) -> list[Tensor]:
-    """Add the task to its slots' input statistics, moved as `sample` moved in training. Returns each slot's usage."""
-    blocks = zip(plan.inputs, plan.warm_up.sample.input_statistics(), sample.input_statistics(), strict=True)
-    return [
-        growth.record(inputs.moved(before, after), pooled)
-        for growth, (inputs, before, after), pooled in zip(growths, blocks, sample.pooled.unbind(1), strict=True)
-    ]
+    inputs.reduce()
+    sum_over_processes(*(sums for sums in [*routing, outputs] if sums is not None and sums.numel()))
+    return TaskSummary(
+        new, [sums / new.statistics.counts[:, None] for sums in routing], inputs.input_statistics(), outputs
+    )
 
 
 def store_classes(
-    adapter: Adapter,
-    state: LearningState,
-    new: NewClasses,
-    routing: list[Tensor],
-    head_only: str | None,
-    trained_rows: Tensor | None = None,
+    adapter: Adapter, state: LearningState, summary: TaskSummary, head_only: str | None, trained_rows: Tensor | None
 ) -> None:
+    new = summary.classes
     head, rows, counts = adapter.head, new.rows, new.statistics.counts
     if head.trains_rows:
         untaught = state.statistics.counts[rows] == 0
@@ -64,15 +63,15 @@ def store_classes(
         if trained_rows is not None:
             head.weight[rows] = F.normalize(trained_rows, dim=1)
     share = (counts / (counts + state.statistics.counts[rows]))[:, None]
-    for block, own in zip(state.blocks, routing, strict=True):
+    for block, own in zip(state.blocks, summary.routing, strict=True):
         block.routing[rows] = block.routing[rows].lerp(own, share)
     teach_head(head, state.statistics, state.confidence, new, weighs=head_only != HEAD_EFFORT)
 
 
-def slot_records(adapter: Adapter, state: LearningState, new: NewClasses, routing: list[Tensor]) -> list[SlotsRecord]:
+def slot_records(adapter: Adapter, state: LearningState, summary: TaskSummary) -> list[SlotsRecord]:
     """For the log: each slot's usage by the task (equation 40), and those that no class uses."""
-    records, counts = [], new.statistics.counts
-    for bank, block, own in zip(adapter.banks, state.blocks, routing, strict=True):
+    records, counts = [], summary.classes.statistics.counts
+    for bank, block, own in zip(adapter.banks, state.blocks, summary.routing, strict=True):
         unused = (block.routing <= adapter.config.prune_usage).all(dim=0)
         dead = [] if state.served_unlabeled else unused.nonzero().flatten().tolist()
         usage = [round(share, 4) for share in (counts @ own / counts.sum()).tolist()]

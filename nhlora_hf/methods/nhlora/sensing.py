@@ -12,20 +12,11 @@ from nhlora_hf.devices import off_mps
 from nhlora_hf.distributed import sum_over_processes
 from nhlora_hf.heads.base import TRAINING_SCALE
 from nhlora_hf.heads.calibration import QUANTILES
-from nhlora_hf.methods.nhlora.input_statistics import InputStatistics, InputSums, input_statistics_of
+from nhlora_hf.methods.nhlora.input_statistics import InputStatistics, input_statistics_of
 from nhlora_hf.methods.nhlora.lowrank import effective_rank
 from nhlora_hf.methods.nhlora.state import LearningState
 from nhlora_hf.tuner.adapter import Adapter
 from nhlora_hf.tuner.layer import fresh_down
-
-
-@dataclass
-class TaskSummary:
-    """From one pass over the whole task."""
-
-    class_means: Tensor  # [task classes, features]
-    inputs: list[InputStatistics]  # for each block
-    outputs: Tensor | None  # for the teacher, when the images never vary
 
 
 @dataclass
@@ -49,28 +40,11 @@ class WarmUp:
     error_rate: float  # of the temporary head
 
 
-def summarise_task(adapter: Adapter, cache: FeatureCache, keep_outputs: bool) -> TaskSummary:
-    config, width, device = adapter.config, adapter.backbone.width, adapter.device
-    inputs = InputSums(len(cache.classes), len(adapter.banks), width, device)
-    sums = torch.zeros(len(cache.classes), adapter.head.weight.shape[1], device=device)
-    layers = 1 + max(len(set(config.retention_layers or [])), 1)
-    outputs = torch.zeros(len(cache), layers, width, device=device) if keep_outputs else None
-    for batch in cache.batches():
-        encoding = adapter.encode(batch.hidden)
-        inputs.add(encoding.pooled, batch.labels)
-        sums.index_add_(0, batch.labels, batch.features(encoding.token))
-        if outputs is not None:
-            outputs[batch.positions] = torch.cat([encoding.token[:, None], encoding.retained], dim=1)
-    inputs.reduce()
-    sum_over_processes(sums, *([] if outputs is None else [outputs]))
-    return TaskSummary(sums / inputs.counts[:, None], inputs.input_statistics(), outputs)
-
-
 def encode_sample(adapter: Adapter, cache: FeatureCache, indices: Tensor) -> Sample:
     sample = _blank_sample(adapter, cache, indices)
     for batch in cache.batches(indices):
         encoding = adapter.encode(batch.hidden)
-        sample.features[batch.positions] = batch.features(encoding.token)
+        sample.features[batch.positions] = adapter.features(batch, encoding)
         sample.pooled[batch.positions] = encoding.pooled
     sum_over_processes(sample.features, sample.pooled)
     return sample
@@ -99,7 +73,7 @@ def warm_up(adapter: Adapter, cache: FeatureCache, rows: Tensor) -> WarmUp:
             for sketch, gradient in zip(sketches, torch.autograd.grad(loss, probes), strict=True):
                 sketch += gradient
             entropy += torch.special.entr(logits.softmax(dim=1)).sum()
-            sample.features[batch.positions] = batch.features(encoding.token)
+            sample.features[batch.positions] = adapter.features(batch, encoding)
             sample.pooled[batch.positions] = encoding.pooled
     finally:
         for hook in hooks:

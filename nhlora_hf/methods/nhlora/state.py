@@ -20,7 +20,7 @@ from nhlora_hf.tuner.state import STATE_NAME
 STATISTICS_KEYS = {
     "moments.counts": "counts",
     "moments.means": "means",
-    "moments.scatter": "scatter",
+    "moments.scatter": "scatter",  # its upper triangle, row by row; format 1 has the whole square
     "moments.freedom": "freedom",
     "moments.discounted": "discounted",
 }
@@ -88,8 +88,11 @@ def read_state(adapter: Adapter) -> LearningState:
     if not saved.log:
         return state
     stored = {"moments.discounted": state.statistics.discounted} | saved.tensors  # format 1 has none
+    if stored.get("moments.scatter", torch.zeros(0)).shape == state.statistics.scatter.shape:
+        stored["moments.scatter"] = _triangle(stored["moments.scatter"])
     _check(stored, _tensors(adapter, state))
     stored = {key: tensor.to(adapter.device, copy=True) for key, tensor in stored.items()}
+    stored["moments.scatter"] = _symmetric(stored["moments.scatter"], len(state.statistics.scatter))
     state.planner.load_state_dict({name: stored[PLANNER_KEY.format(name)] for name in state.planner.state_dict()})
     return LearningState(
         ClassStatistics(**{name: stored[key] for key, name in STATISTICS_KEYS.items()}),
@@ -118,11 +121,26 @@ def _blank(adapter: Adapter) -> LearningState:
 def _tensors(adapter: Adapter, state: LearningState) -> dict[str, Tensor]:
     owners = [(state.statistics, STATISTICS_KEYS), (state.confidence, CONFIDENCE_KEYS), (state.history, HISTORY_KEYS)]
     tensors = {key: getattr(owner, name) for owner, keys in owners for key, name in keys.items()}
+    tensors["moments.scatter"] = _triangle(state.statistics.scatter)
     for bank, block in zip(adapter.banks, state.blocks, strict=True):
         tensors.update(
             zip((key.format(bank.index) for key in BLOCK_KEYS), block.tensors(adapter.backbone.width), strict=True)
         )
     return tensors | {PLANNER_KEY.format(name): tensor for name, tensor in state.planner.state_dict().items()}
+
+
+def _upper(side: int, device: torch.device) -> Tensor:
+    return torch.ones(side, side, dtype=torch.bool, device=device).triu_()
+
+
+def _triangle(square: Tensor) -> Tensor:
+    """The scatter is nearly all of the state, and half of it says nothing new."""
+    return square.masked_select(_upper(len(square), square.device))
+
+
+def _symmetric(triangle: Tensor, side: int) -> Tensor:
+    square = triangle.new_zeros(side, side).masked_scatter_(_upper(side, triangle.device), triangle)
+    return square + square.triu(1).T
 
 
 def _check(stored: dict[str, Tensor], expected: dict[str, Tensor]) -> None:

@@ -1,39 +1,49 @@
 """The order of a task, in two functions. The adapter's stored state changes only in the last line of `end_task`.
 
-begin_task   sense, plan, grow
+begin_task   sense, decide, grow
              (the optimizer's steps, on `objective.task_losses`)
-end_task     damp, consolidate, follow the drift, calibrate
+end_task     settle, follow the drift, calibrate
+
+By default the task's `Need` decides, and `domains.py` grows and settles. Otherwise the paper's planner makes a `Plan`.
 """
 
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from nhlora_hf.data.feature_cache import FeatureCache
 from nhlora_hf.data.streams import Task
 from nhlora_hf.data.training_items import TrainingItems
+from nhlora_hf.distributed import on_main_process, rank, world_size
 from nhlora_hf.errors import require
 from nhlora_hf.heads.drift import Drift
 from nhlora_hf.methods.interface import TaskSettings
 from nhlora_hf.methods.nhlora.consolidation import consolidate
+from nhlora_hf.methods.nhlora.domains import decision_records, grow_by_need, settle_by_need
 from nhlora_hf.methods.nhlora.editing import admit_classes, assign_rows
 from nhlora_hf.methods.nhlora.growth import grow, trust
 from nhlora_hf.methods.nhlora.hindsight import review_plan, teach_planner
 from nhlora_hf.methods.nhlora.history import SIGNALS
+from nhlora_hf.methods.nhlora.need import measure_need
 from nhlora_hf.methods.nhlora.objective import RATES, Objective, loss_weights, training_head
-from nhlora_hf.methods.nhlora.plan import make_plan
-from nhlora_hf.methods.nhlora.recording import HEAD_EFFORT, record_inputs, record_task, slot_records, store_classes
-from nhlora_hf.methods.nhlora.sensing import encode_sample, summarise_task, warm_up
+from nhlora_hf.methods.nhlora.plan import Plan, make_plan
+from nhlora_hf.methods.nhlora.recording import HEAD_EFFORT, TaskSummary, slot_records, store_classes, summarise_task
+from nhlora_hf.methods.nhlora.rehearsal import begin_rehearsal, check_rehearsal, mix_in
+from nhlora_hf.methods.nhlora.sensing import encode_sample, warm_up
 from nhlora_hf.methods.nhlora.state import LearningState, commit_state, read_state
 from nhlora_hf.methods.nhlora.task_state import NHLoraTask, Teacher
 from nhlora_hf.methods.nhlora.unlabeled import discount_shift, guess_rows
+from nhlora_hf.methods.recipe import FULL_EPOCHS, choose_augmentation, hard_schedule
 from nhlora_hf.tuner.adapter import Adapter
 from nhlora_hf.tuner.config import NHLoraConfig
 
 
-def begin_task(adapter: Adapter, task: Task, settings: TaskSettings) -> NHLoraTask:
-    config, cache = adapter.config, settings.cache(adapter, task.train)
-    state = read_state(adapter)
+def begin_task(adapter: Any, task: Task, settings: TaskSettings) -> NHLoraTask:
+    """`adapter` is an `NHLora`."""
+    config, forced = adapter.config, settings.effort == "full"
+    check_rehearsal(task, config.classes)
+    cache, state = settings.cache(adapter, task.train), read_state(adapter)
     if not config.task_index:
         for bank in adapter.banks:
             bank.redraw()
@@ -45,86 +55,136 @@ def begin_task(adapter: Adapter, task: Task, settings: TaskSettings) -> NHLoraTa
     require(
         not (task.unlabeled and head_only), f"cannot learn without labels, as the adapter would not train: {head_only}"
     )
-    dataset = TrainingItems(cache, settings.transform)
-    current = NHLoraTask(task=task, cache=cache, rows=rows, dataset=dataset, head_only=head_only, state=state)
-    if head_only:
-        for bank in adapter.banks:
-            bank.let_learn(core=False)
-    if too_little or head_only == HEAD_EFFORT or (head_only and not adapter.head.trains_rows):
-        adapter.head.grow(state.statistics.means[len(adapter.head.weight) :])
-        return current
 
     # Sense.
-    retains = not head_only and bool(state.statistics.counts.any())
-    summary = summarise_task(adapter, cache, keep_outputs=retains and cache.kept is not None)
+    by_need, retains = config.trains_by_need and not task.unlabeled, bool(state.statistics.counts.any())
+    may_vary = by_need or forced or bool(task.rehearse) or cache.kept is None
+    summary = summarise_task(adapter, cache, rows, keep_outputs=retains and not head_only and not may_vary)
+    means, dataset = summary.classes.statistics.means, TrainingItems(cache, settings.transform)
     if not task.unlabeled:
-        adapter.head.grow(summary.class_means[rows >= len(adapter.head.weight)])
-    head = training_head(adapter, state, summary, rows, others, task.unlabeled)
-    if retains:
-        current.teacher = Teacher(adapter.teacher() if summary.outputs is None else summary.outputs)
+        adapter.head.grow(means[rows >= len(adapter.head.weight)])
+    current = NHLoraTask(task=task, cache=cache, rows=rows, dataset=dataset, state=state, summary=summary)
 
-    # Plan and grow.
-    if not head_only:
+    # Decide whether to train, and on what.
+    need, width = None, adapter.backbone.width
+    if by_need:
+        need = current.need = on_main_process(
+            lambda: measure_need(config, state, summary, task, width, forced, head_only)
+        )
+        retains = need.unseen
+    current.head_only = head_only if need is None or need.trains else need.reason
+    if not current.head_only:
+        current.rehearsal = begin_rehearsal(adapter, task, settings)
+        if (need or forced) and config.augment and settings.transform is None:
+            dataset.augment(cache, choose_augmentation(adapter, cache))
+        if current.rehearsal:
+            rows = mix_in(current.rehearsal, dataset, cache, rows)
+            means, others = (
+                torch.cat([means, state.statistics.means[rows[len(means) :]]]),
+                others.index_fill(0, rows, False),
+            )
+        if need or forced:
+            current.schedule = hard_schedule(need.epochs(len(dataset)) if need and not forced else FULL_EPOCHS)
+        if retains:
+            current.teacher = Teacher(adapter.teacher() if summary.outputs is None else summary.outputs)
+    head = training_head(adapter, state, means, rows, others, task.unlabeled)
+
+    # Grow.
+    for bank in adapter.banks:
+        bank.let_learn(core=False)
+    if need:
+        current.growths = grow_by_need(adapter, state, summary, need, may_open=not head_only)
+    elif not head_only:
         warm = warm_up(adapter, cache, head.contrasted())
-        current.plan = plan = make_plan(adapter, state, summary, warm, rows, task.unlabeled)
+        current.plan = plan = make_plan(adapter, state, summary, warm, current.rows, task.unlabeled)
         blocks = zip(adapter.banks, state.blocks, plan.decisions, summary.inputs, strict=True)
         current.growths = [grow(*block) for block in blocks]
         adapter.sync()
 
-    current.trains, current.rates, current.loss_weights = True, RATES, loss_weights(config, current.growths)
-    current.objective = Objective(config, head, current)
-    current.optimizer_hooks.append(current.objective.gates.guard)
+    if not current.head_only or (adapter.head.trains_rows and not too_little and head_only != HEAD_EFFORT):
+        current.trains, current.rates, current.loss_weights = True, RATES, loss_weights(config, current.growths)
+        current.objective = Objective(config, head, current)
+        current.optimizer_hooks.append(current.objective.gates.guard)
     return current
 
 
 def end_task(adapter: Adapter, current: NHLoraTask, entry: dict[str, Any]) -> None:
-    config, state, plan, cache = adapter.config, current.state, current.plan, current.cache
-    if plan is None:
-        new, routing = record_task(adapter, cache, current.rows)
-    else:
-        # Damp: keep a share of each change, and only the ranks that stayed on.
-        trusted = trust(len(cache.classes), plan.warm_up.error_rate)
-        labelled = int(state.statistics.counts.sum())
-        images = min(len(cache), labelled) if current.task.unlabeled and labelled else len(cache)
-        gates = plan.signals(state)[:, SIGNALS.index("gate")]
-        for growth, gate, mask in zip(current.growths, gates, current.objective.release_routers(), strict=True):
-            growth.settle(gate, mask, images, config, trusted)
-        indices = cache.balanced_sample(config.warmup_images)
-        usage = record_inputs(current.growths, plan, encode_sample(adapter, cache, indices))
-        exposures = [growth.exposure() for growth in current.growths]
-        hindsight = review_plan(config, plan, current.growths, usage)
+    state, task, need, summary = current.state, current.task, current.need, current.summary
 
-        # Consolidate.
-        if config.consolidation:
-            entry["consolidation"] = consolidate(adapter, current, usage, exposures, indices)
-
-        # Follow the drift: move the old classes' statistics as this task's features moved.
-        drift = None if current.teacher is None else Drift(state.statistics, adapter.backbone.width)
-        new, routing = record_task(adapter, cache, current.rows, current.teacher, drift)
-        if drift is not None:
-            left = drift.compensate(torch.stack(exposures).mean(dim=0) * config.drift_compensation)
-            variance = float(new.statistics.scatter.diagonal()[: adapter.backbone.width].sum())
-            hindsight.note_drift(current.growths, left / max(variance, 1e-6))
-        teach_planner(state, plan, hindsight)
-        entry["decisions"] = plan.records(current.growths)
+    # Settle, and follow the drift.
+    if current.plan:
+        summary = _end_plan(adapter, current, current.plan, entry)
+    elif need:
+        summary = settle_by_need(adapter, current.cache, current.growths, need, summary)
+        if need.trains:
+            _follow_drift(adapter, current, summary, [growth.exposure() for growth in current.growths])
+        entry["decisions"] = decision_records(current.growths, need)
+        views = current.dataset.augmentation
+        entry["effort"] = {"reason": need.reason, "confused": round(need.confused, 4), "epochs": current.epochs}
+        entry["effort"] |= {"augmentation": views and str(views)}
 
     # Calibrate.
-    if current.task.unlabeled:
-        discount_shift(adapter, state, new)
+    if task.unlabeled:
+        discount_shift(adapter, state, summary.classes)
     else:
-        store_classes(
-            adapter, state, new, routing, current.head_only, current.objective.rows if current.trains else None
-        )
+        trained_rows = current.objective.rows[: len(current.rows)] if current.trains else None
+        store_classes(adapter, state, summary, current.head_only, trained_rows)
     adapter.advance()
-    state.log.append(entry | {"unlabeled": current.task.unlabeled, "replace": current.task.replace})
-    state.log[-1]["slots"] = slot_records(adapter, state, new, routing)
+    entry |= {"rehearsed": len(current.rehearsal.cache)} if current.rehearsal else {}
+    state.log.append(entry | {"unlabeled": task.unlabeled, "replace": task.replace})
+    state.log[-1]["slots"] = slot_records(adapter, state, summary)
     commit_state(adapter, state)
+
+
+def _end_plan(adapter: Adapter, current: NHLoraTask, plan: Plan, entry: dict[str, Any]) -> TaskSummary:
+    """Damp, consolidate, follow the drift, and teach the planner. Returns the task as the adapter now sees it."""
+    config, state, cache = adapter.config, current.state, current.cache
+    trusted = trust(len(cache.classes), plan.warm_up.error_rate)
+    labelled = int(state.statistics.counts.sum())
+    images = min(len(cache), labelled) if current.task.unlabeled and labelled else len(cache)
+    gates = plan.signals(state)[:, SIGNALS.index("gate")]
+    for growth, gate, mask in zip(current.growths, gates, current.objective.release_routers(), strict=True):
+        growth.settle(gate, mask, images, config, trusted)
+    indices = cache.balanced_sample(config.warmup_images)
+    usage = plan.record_inputs(current.growths, encode_sample(adapter, cache, indices))
+    exposures = [growth.exposure() for growth in current.growths]
+    hindsight = review_plan(config, plan, current.growths, usage)
+    if config.consolidation:
+        entry["consolidation"] = consolidate(adapter, current, usage, exposures, indices)
+
+    summary = summarise_task(adapter, cache, current.rows)
+    if (left := _follow_drift(adapter, current, summary, exposures)) is not None:
+        hindsight.note_drift(current.growths, left)
+    teach_planner(state, plan, hindsight)
+    entry["decisions"] = plan.records(current.growths)
+    return summary
+
+
+def _follow_drift(adapter: Adapter, current: NHLoraTask, now: TaskSummary, exposures: list[Tensor]) -> float | None:
+    """Move the old classes' statistics. Returns the drift left unexplained, in units of the variance within classes."""
+    statistics, width, old = current.state.statistics, adapter.backbone.width, current.rehearsal
+    if not statistics.counts.any():
+        return None
+    compensates, own = adapter.config.drift_compensation, slice(rank(), None, world_size())
+    drift, before, after = (
+        Drift(statistics, width, adapter.adapted_features),
+        current.summary.classes.sample,
+        now.classes.sample,
+    )
+    is_witness = compensates and not current.task.unlabeled
+    drift.add(before.features[own], after.features[own], after.rows[own] if is_witness else None)
+    if old:
+        drift.add(old.before[own], encode_sample(adapter, old.cache, old.indices).features[own], old.sample_rows[own])
+    left = drift.compensate(torch.stack(exposures).mean(dim=0) * compensates)
+    measured = now.classes.statistics
+    variance = float(measured.scatter.diagonal()[:width].sum()) * len(after.rows) / float(measured.counts.sum())
+    return left / max(variance, 1e-6)
 
 
 def absorb(adapter: Adapter, cache: FeatureCache, note: dict[str, Any]) -> None:
     """Add more images of the last task's classes to the head, without training. `note` joins its log entry."""
-    state = read_state(adapter)
-    store_classes(adapter, state, *record_task(adapter, cache, assign_rows(adapter, cache)), state.log[-1]["head_only"])
+    state, summary = read_state(adapter), summarise_task(adapter, cache, assign_rows(adapter, cache))
+    store_classes(adapter, state, summary, state.log[-1]["head_only"], None)
     state.log[-1] = state.log[-1] | note | {"images": state.log[-1]["images"] + len(cache)}
     commit_state(adapter, state)
 

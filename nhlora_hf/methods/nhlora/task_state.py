@@ -7,7 +7,10 @@ from torch import Tensor
 
 from nhlora_hf.methods.interface import TaskState
 from nhlora_hf.methods.nhlora.growth import Growth
+from nhlora_hf.methods.nhlora.need import Need
 from nhlora_hf.methods.nhlora.plan import Plan
+from nhlora_hf.methods.nhlora.recording import TaskSummary
+from nhlora_hf.methods.nhlora.rehearsal import Rehearsal
 from nhlora_hf.methods.nhlora.state import LearningState
 from nhlora_hf.tuner.adapter import Adapter
 
@@ -31,6 +34,9 @@ class Teacher:
 @dataclass(kw_only=True)
 class NHLoraTask(TaskState):
     state: LearningState
+    summary: TaskSummary  # from before any training
     teacher: Teacher | None = None  # where there are old classes to hold
-    plan: Plan | None = None  # where the adapters train
-    growths: list[Growth] = field(default_factory=list)  # the plan as carried out, block by block
+    plan: Plan | None = None  # where the planner lets the adapters train
+    need: Need | None = None  # instead of a plan, where the adapter trains by need
+    rehearsal: Rehearsal | None = None  # where old images train too
+    growths: list[Growth] = field(default_factory=list)  # the plan or the need as carried out, block by block

@@ -16,7 +16,7 @@ STATE_PREFIX = "memory.nhlora."
 
 def fresh_adapter(base: Any, layers: list[int]) -> NHLora:
     if not isinstance(getattr(base, "classifier", None), HeadLayer):
-        get_peft_model(base, NHLoraConfig(layers_to_transform=layers, prefix_features=False))
+        get_peft_model(base, NHLoraConfig(layers_to_transform=layers, prefix_features=False, train_tasks="all"))
     adapter = NHLora(base)
     adapter.rebuild(dataclasses.replace(adapter.config, slot_ranks={str(index): [] for index in layers}, task_index=0))
     return adapter
