@@ -1,3 +1,4 @@
 # Nothing is merged or pruned.
 method_args:
+  train_tasks: all
   consolidation: false

@@ -1,3 +1,4 @@
 # Departure 5 off: a task keeps all of its change.
 method_args:
+  train_tasks: all
   damping: false

@@ -1,3 +1,4 @@
 # Slots alone.
 method_args:
+  train_tasks: all
   shared_rank: 0

@@ -5,25 +5,29 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
+from peft import get_peft_model
 from transformers import ViTModel
 
-from nhlora_hf import Classifier, NHLoraError
+from nhlora_hf import Classifier, NHLoraConfig, NHLoraError
+from nhlora_hf.data.feature_cache import Batch
 from nhlora_hf.tuner.adapter import Adapter
 from tests.support import tiny
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(4, 4), (5, 3), (8, 8), (1, 2)])
 @torch.no_grad()
-def test_the_head_reads_the_whole_and_the_middle_at_two_depths(rows, columns):
-    bare, pixels = tiny.backbone(num_hidden_layers=6), torch.randn(2, 3, 4 * rows, 4 * columns)
+def test_the_head_reads_the_whole_and_the_middle_after_each_quarter_of_the_blocks(rows, columns):
+    bare, pixels = tiny.backbone(num_hidden_layers=8), torch.randn(2, 3, 4 * rows, 4 * columns)
     states, expected = bare(pixels, interpolate_pos_encoding=True, output_hidden_states=True).hidden_states, []
-    for depth in (2, 4):
+    for depth in (6, 4, 2):
         patches = F.layer_norm(states[depth][:, 1:], (32,)).unflatten(1, (rows, columns))
         eighths = patches.repeat_interleave(8, dim=1).repeat_interleave(8, dim=2)
         middle = eighths[:, 3 * rows : 5 * rows, 3 * columns : 5 * columns]
         expected += [patches.mean(dim=(1, 2)), middle.mean(dim=(1, 2))]
-    adapter = Adapter(tiny.adapted(bare, layers_to_transform=[4, 5]))
-    found = adapter.patch_features(adapter.frozen_blocks(pixels), 4 * rows)
+    adapter = Adapter(tiny.adapted(bare, layers_to_transform=[3, 7]))
+    hidden = adapter.frozen_blocks(pixels)
+    found = adapter.features(Batch(None, None, hidden, adapter.patch_features(hidden, 4 * rows), 4 * rows))[:, 32:]
+    assert adapter.adapted_features == 32 * 5  # the token, and the two depths past block 3
     torch.testing.assert_close(found, torch.cat(expected, dim=1), atol=1e-5, rtol=1e-4)
 
 
@@ -60,6 +64,26 @@ def test_effort_is_chosen_for_each_round(run, cli, tmp_path):
     assert not (tmp_path / "lora/results.json").exists()  # or the folder would resume only with the same mistake
 
 
+def test_a_run_that_began_with_format_1s_defaults_resumes_under_them(tmp_path):
+    def model(**options):
+        return get_peft_model(tiny.backbone(num_hidden_layers=12), NHLoraConfig(**options))
+
+    released, tasks = (
+        {"train_tasks": "all", "prefix_grid": 2},
+        [tiny.task(tiny.names(t, 2), 8) for t in ("red", "blue")],
+    )
+    whole, resumed = model(**released), model()
+    tiny.trainer(whole, tmp_path / "run", max_steps=1).train_task(tasks[0])
+    tiny.trainer(whole, tmp_path / "whole", max_steps=1).train_task(tasks[1])
+    results = json.loads((tmp_path / "run/results.json").read_bytes())
+    del results["config"]["method_args"]["augment"]
+    (tmp_path / "run/results.json").write_text(json.dumps(results))
+    assert resumed.active_peft_config.layers_to_transform[0] == 3
+    tiny.trainer(resumed, tmp_path / "run", max_steps=1, resume=True).train_stream(tasks)
+    assert not tiny.differing(tiny.tensors(resumed), tiny.tensors(whole))
+    assert torch.equal(tiny.logits(resumed), tiny.logits(whole))
+
+
 @pytest.mark.parametrize("name", ["nhlora", "simplecil"])
 def test_a_run_that_began_with_format_1s_grid_goes_on_with_it(base, tmp_path, name):
     def model(**options):
@@ -69,10 +93,9 @@ def test_a_run_that_began_with_format_1s_grid_goes_on_with_it(base, tmp_path, na
     whole, resumed, tasks = model(prefix_grid=2), model(), tiny.stream()[:2]
     tiny.trainer(whole, tmp_path / "whole").train_stream(tasks)
     tiny.trainer(model(prefix_grid=2), tmp_path / "run").train_task(tasks[0])
-    if name == "simplecil":  # format 1 had no such option
-        results = json.loads((tmp_path / "run/results.json").read_bytes())
-        del results["config"]["method_args"]["prefix_grid"]
-        (tmp_path / "run/results.json").write_text(json.dumps(results))
+    results = json.loads((tmp_path / "run/results.json").read_bytes())
+    del results["config"]["method_args"]["prefix_grid" if name == "simplecil" else "augment"]  # format 1 had none
+    (tmp_path / "run/results.json").write_text(json.dumps(results))
     tiny.trainer(resumed, tmp_path / "run", resume=True).train_stream(tasks)
     assert torch.equal(tiny.logits(resumed), tiny.logits(whole))
     assert torch.equal(tiny.logits(Classifier.load(tmp_path / "run").model), tiny.logits(whole))

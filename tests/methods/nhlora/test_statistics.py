@@ -161,3 +161,16 @@ def test_old_classes_hold_however_many_unlabeled_images_are_discounted(unlabeled
     for _ in range(rounds):
         statistics.discount(shift, unlabeled, width)
     assert accuracy(unseen) >= old - 0.02 and accuracy(unseen + shift) > new + 0.1
+
+
+def test_a_class_with_images_of_its_own_moves_as_they_did_and_is_doubted_less():
+    old, rows = clusters(2, 50, 6)
+    shift, spreads = torch.tensor([1.0, -2.0, 0.5, 0.0, 0.0, 0.0]), []
+    for witnessed in (None, rows):
+        statistics = moments_of(old, rows)
+        drift = Drift(statistics, 2, adapted=3)
+        drift.add(old, old + shift * (rows == 0)[:, None], witnessed)
+        drift.compensate(torch.tensor([0.3, 1.0]))
+        spreads.append(float(statistics.scatter.trace()))
+    torch.testing.assert_close(statistics.means, moments_of(old, rows).means + torch.stack([shift, 0 * shift]))
+    assert spreads[1] < spreads[0]
