@@ -140,6 +140,7 @@ class Classifier:
         unlabeled: bool = False,
         hold_back: bool = True,
         drop_suspects: bool = False,
+        rehearse: Data | None = None,
         skip_unreadable: bool = False,
         image_column: str | None = None,
         label_column: str | None = None,
@@ -158,6 +159,8 @@ class Classifier:
             unlabeled: Adapt the known classes to these images, and read no label.
             hold_back: Score a few images of each class before they are learnt.
             drop_suspects: Leave out the images whose labels are probably wrong.
+            rehearse: Old images that you still have, of some or all known classes, in any form that `data` may take.
+                They let the adapter train without harm to those classes. None is stored.
             skip_unreadable: Name damaged images and go on.
             image_column: Needed when more than one column fits.
             label_column: Likewise.
@@ -180,7 +183,13 @@ class Classifier:
             data, ["train"], image_column, label_column, skip_unreadable, unlabeled, first_round=first
         )
         examples = learning.in_order_begun(examples, args.output_dir) if args.resume else examples
-        task, found = Task(examples, replace=replace, unlabeled=unlabeled), findings(examples, self.classes, unlabeled)
+        old = (
+            None
+            if rehearse is None
+            else load_examples(rehearse, ["train"], image_column, label_column, skip_unreadable)
+        )
+        task = Task(examples, replace=replace, unlabeled=unlabeled, rehearse=old)
+        found = findings(examples, self.classes, unlabeled)
         if finished is not None:
             processor = saved_processor(folder)
         else:

@@ -21,6 +21,7 @@ from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.streams import Task
 from nhlora_hf.distributed import on_main_process
 from nhlora_hf.errors import NHLoraError, first_line, require
+from nhlora_hf.methods.nhlora.rehearsal import check_rehearsal
 from nhlora_hf.results import RESULTS_NAME
 from nhlora_hf.storage.adapter_format import read_snapshot
 from nhlora_hf.storage.delivery import deliver, work_folder
@@ -47,7 +48,7 @@ def round_arguments(output_dir: Path, training: dict[str, Any]) -> ContinualArgu
 
 
 def warn_of_doubts(model: PeftModel, task: Task, seed: int) -> None:
-    """Log whatever suggests that a round is not what the user meant.
+    """Log whatever suggests that a round is not what the user meant, and refuse images that it cannot rehearse.
 
     Args:
         model: The adapter before the round.
@@ -56,6 +57,7 @@ def warn_of_doubts(model: PeftModel, task: Task, seed: int) -> None:
     """
     adapter = Adapter(model)
     known = adapter.config.classes
+    check_rehearsal(task, known)
     if not known and len(task.classes) == 1:
         logger.warning(
             "the data has one class, %r, which will be the answer to every image until another is learnt. If you "
@@ -95,7 +97,8 @@ def learning_round(
         args,
         processing_class=check.processor,
         callbacks=[check, HeldBackCheck(held, task.train.fingerprint)] if held else [check],
-        run_config={"data_fingerprint": task.train.fingerprint, "replace": task.replace, "hold_back": hold_back},
+        run_config={"data_fingerprint": task.train.fingerprint, "replace": task.replace, "hold_back": hold_back}
+        | ({"rehearse": task.rehearse.fingerprint} if task.rehearse else {}),
     )
     before = adapter.take_snapshot()
     try:

@@ -52,15 +52,16 @@ class RoundCheck(NHLoraCallback):
     def on_task_begin(self, *args: Any, **kwargs: Any) -> None:
         super().on_task_begin(*args, **kwargs)
         self._trains = self.lesson.trains
-        if self._trains and not self.features and not self.task.unlabeled:
+        if self._trains and not self.task.unlabeled:
             numbers = {name: number for number, name in enumerate(self.task.classes)}
             labels = torch.tensor([numbers[name] for name in self.task.train.labels])
-            sample = balanced_sample(labels, SAMPLE_IMAGES).tolist()
-            self.features = dict(zip(sample, on_main_process(lambda: self._read(sample)), strict=True))
+            unread = [index for index in balanced_sample(labels, SAMPLE_IMAGES).tolist() if index not in self.features]
+            if unread and len(self.features) < SAMPLE_IMAGES:  # those held back, as sensing has read the others
+                self.features |= zip(unread, on_main_process(lambda: self._read(unread)), strict=True)
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        """A round that trains nothing computes the same features for its head, so it needs no pass of ours."""
+        """A round computes the same features before it trains, so it needs no pass of ours."""
         own = self.task.train
         indices = {row: index for index, row in enumerate(own.rows)}
 

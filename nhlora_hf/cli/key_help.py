@@ -8,6 +8,7 @@ the round:
   --adapter A              learn on from this folder, user/repo or user/repo@task-003
   --replace                classes that return first forget what they were taught
   --unlabeled              adapt the adapter's classes to these images, and read no label
+  --rehearse DATA          old images that you still have, to train on too; none is stored
   --hold_back false        train on every image, and check none
   --drop_suspects          leave out the images whose labels are probably wrong
 """
@@ -18,6 +19,7 @@ the stream:
   --task_column NAME       instead, one task for each value of this column
   --eval_split NAME        by default test, else validation
   --validation_fraction F  instead, evaluate on this share of the training images
+  --rehearse_per_class N   each task also reads this many images of every earlier class
   --method NAME            nhlora, or another method
   --output_dir DIR         the run folder
 """
@@ -34,7 +36,7 @@ the model, which an adapter keeps:
   --image_size N           the side that images are resized to, a multiple of the patch size
 
 training:
-  --effort head            fit only the head: one pass over the images, and often nearly as accurate
+  --effort E               head: train nothing, in one pass; full: always train hard; auto: the images decide (auto)
   --num_train_epochs N     passes over each task's images
   --learning_rate R        of the low-rank updates
   --seed N                 for all that is random

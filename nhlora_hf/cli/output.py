@@ -59,9 +59,21 @@ def percent(share: float | None) -> str:
     return "-" if share is None else f"{100 * share:z.1f}"
 
 
+def how_it_trained(entry: dict[str, Any]) -> str:
+    """Of a round that trained by need: what was chosen, and why."""
+    effort, opened = entry["effort"], any(decision["action"] == "open_new_slot" for decision in entry["decisions"])
+    how = [f"trained {'a new slot in ' * opened}{len(entry['decisions'])} blocks"]
+    how += [f"for {effort['epochs']:g} epochs"] if effort["epochs"] else []
+    how += [f"with {effort['augmentation']}"] if effort["augmentation"] else []
+    how += [f"beside {entry['rehearsed']} old images"] if "rehearsed" in entry else []
+    return f"{' '.join(how)}: {effort['reason']}"
+
+
 def what_was_done(entry: dict[str, Any]) -> str:
     if entry["head_only"]:
         return f"head only: {entry['head_only']}"
+    if "effort" in entry:
+        return how_it_trained(entry)
     blocks = defaultdict(list)
     for decision in entry["decisions"]:
         blocks[decision["action"]].append(str(decision["block"]))
@@ -77,7 +89,7 @@ def show_run(results: dict[str, Any]) -> None:
     if len(tasks) <= 12:
         table("Accuracy by task, in percent", ["after task", *(str(task["task"]) for task in tasks)], rows)
     if any(task["slots"] for task in tasks):
-        table("Planner decisions", ["task", "what was done"], [[task["task"], what_was_done(task)] for task in tasks])
+        table("Training", ["task", "what was done"], [[task["task"], what_was_done(task)] for task in tasks])
     for key in FORMULAS:
         second = f" (calibrated head: {percent(results[SECOND_HEAD][key])})" if SECOND_HEAD in results else ""
         say(f"{key}: {percent(results[key])}{second}")

@@ -12,7 +12,7 @@ import torch
 from nhlora_hf.classifier.classifier import Classifier
 from nhlora_hf.classifier.predicting import BATCH_SIZE, Prediction
 from nhlora_hf.cli import verdicts
-from nhlora_hf.cli.output import percent, say, say_csv, say_json, show_classes, show_inspection
+from nhlora_hf.cli.output import how_it_trained, percent, say, say_csv, say_json, show_classes, show_inspection
 from nhlora_hf.cli.settings import ColumnKeys, DryRun, ModelKeys, Settings
 from nhlora_hf.data.images import open_image, pixel_digests
 from nhlora_hf.data.sources import list_images
@@ -32,6 +32,7 @@ class LearnKeys(DryRun):
     unlabeled: bool = False
     hold_back: bool = True
     drop_suspects: bool = False
+    rehearse: str | None = None
 
 
 def learn(options: argparse.Namespace) -> None:
@@ -48,7 +49,7 @@ def learn(options: argparse.Namespace) -> None:
         require(not fixed, f"an adapter keeps its own {shortlist(fixed)}; leave that out, or start without --adapter")
         classifier = Classifier.load(keys.adapter, base_model=model.get("base_model"))
     columns = settings.given(ColumnKeys)
-    kind = {key: getattr(keys, key) for key in ("replace", "unlabeled", "hold_back", "drop_suspects")}
+    kind = {key: getattr(keys, key) for key in ("replace", "unlabeled", "hold_back", "drop_suspects", "rehearse")}
     if keys.dry_run:
         with tempfile.TemporaryDirectory() as stand_in:
             output_dir = training.pop("output_dir", stand_in)
@@ -66,8 +67,12 @@ def learn(options: argparse.Namespace) -> None:
         say("nothing could be checked without labels: use `evaluate --against` on a few labelled images")
     elif untested := len(set(classifier.classes) - set(entry["classes"])):
         gate = f"nhlora evaluate {training['output_dir']} CHECKS --against {keys.adapter}"
-        say(f"old classes were not tested ({untested}), as no image of them is kept. To test them: {gate}")
-    say(f"only the head was fitted: {entry['head_only']}" if entry["head_only"] else "the adapter was trained")
+        why = "rehearsed images are no fair test" if keys.rehearse else "no image of them is kept"
+        say(f"old classes were not tested ({untested}), as {why}. To test them: {gate}")
+    if entry["head_only"]:
+        say(f"only the head was fitted: {entry['head_only']}")
+    else:
+        say(how_it_trained(entry) if "effort" in entry else "the adapter was trained")
     if "base_model" in model and Path(model["base_model"]).expanduser().is_dir():
         say("adapter_config.json names the base model by its whole path, which `nhlora push` leaves out")
     say(f"saved {training['output_dir']}: {len(classifier.classes)} classes, {entry['new_classes']} of them new")

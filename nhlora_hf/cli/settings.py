@@ -19,7 +19,7 @@ from nhlora_hf.trainer.arguments import ContinualArguments
 from nhlora_hf.tuner.config import PRESETS, NHLoraConfig, option_types
 
 NESTED = "method_args"
-PATH_KEYS = ("adapter", "base_model", "dataset", "output_dir")
+PATH_KEYS = ("adapter", "base_model", "dataset", "output_dir", "rehearse")
 
 
 @dataclass

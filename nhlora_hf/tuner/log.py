@@ -33,6 +33,12 @@ class HeldBackRecord(TypedDict):
     accuracy: float
 
 
+class EffortRecord(TypedDict):
+    reason: str
+    epochs: float | None
+    augmentation: str | None
+
+
 class EditRecord(TypedDict):
     rename: dict[str, str]
     merge: dict[str, str]
@@ -51,6 +57,8 @@ class TaskRecord(TypedDict):
     slots: list[SlotsRecord]
     unlabeled: NotRequired[bool]
     held_back: NotRequired[HeldBackRecord | None]
+    effort: NotRequired[EffortRecord]
+    rehearsed: NotRequired[int]
     edit: NotRequired[EditRecord]
 
 

@@ -1,6 +1,7 @@
 """`NHLoraModel`: injection into a backbone, and the PEFT hooks for saving and loading."""
 
 import copy
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -139,6 +140,7 @@ def _fit_to_backbone(config: NHLoraConfig, backbone: Backbone) -> None:
         f"{fingerprint}; load the base it was trained on",
     )
     config.base_fingerprint = fingerprint
+    config.keeps_distances |= not config.task_index  # format 1 has no scores of held-out images to judge them by
     blocks = sorted(set(config.layers_to_transform or config.default_blocks(depth)))
     require(0 <= blocks[0] <= blocks[-1] < depth, f"layers_to_transform must lie between 0 and {depth - 1}")
     require(
@@ -153,7 +155,8 @@ def _fit_to_backbone(config: NHLoraConfig, backbone: Backbone) -> None:
 def build_parts(model: Any, config: NHLoraConfig, name: str) -> None:
     """Give every layer a part for adapter `name`, in the shapes that the config declares."""
     backbone = backbone_of(model)
-    head = HEADS[config.head](config.head_settings(backbone.width), len(config.row_names))
+    settings = replace(config.head_settings(backbone.width), distances=config.keeps_distances)
+    head = HEADS[config.head](settings, len(config.row_names))
     head.group_rows(config.row_classes)
     parts: list[tuple[NHLoraLayer, nn.Module]] = [(model.classifier, head)]
     for index in config.layers_to_transform or []:

@@ -130,7 +130,8 @@ def test_nothing_of_single_images_outlives_a_stream(name, base, tmp_path):
 
 
 def test_simplecil_with_our_head_is_nhlora_untrained(tmp_path):
-    models = {"a": tiny.method("simplecil", head="calibrated"), "b": tiny.adapted(train_tasks="none")}
+    grid = {"prefix_grid": 2}  # by default, NH-LoRA also reads patches of the adapted blocks
+    models = {"a": tiny.method("simplecil", head="calibrated", **grid), "b": tiny.adapted(train_tasks="none", **grid)}
     for name, model in models.items():
         tiny.trainer(model, tmp_path / name).train_stream(tiny.stream())
     ours, theirs = (torch.nn.functional.normalize(tiny.logits(model)) for model in models.values())

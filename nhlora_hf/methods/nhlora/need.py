@@ -1,7 +1,8 @@
 """Effort that follows the need: from a task's own images, whether the adapters train, how deep and how long.
 
 Training makes better features, and leaves the statistics of old classes stale. New images say little of how old ones
-moved. So the adapters train hard where no old class can suffer, and otherwise the head alone learns.
+moved, unless they are many and varied. So the adapters train hard where no old class can suffer, gently on a broad task,
+and otherwise the head alone learns.
 """
 
 from dataclasses import dataclass
@@ -18,12 +19,13 @@ from nhlora_hf.methods.nhlora.decisions import Evidence, gather_evidence
 from nhlora_hf.methods.nhlora.recording import TaskSummary
 from nhlora_hf.methods.nhlora.state import LearningState
 from nhlora_hf.methods.recipe import FULL_EPOCHS
-from nhlora_hf.tuner.config import NHLoraConfig
+from nhlora_hf.tuner.config import PLANNED_BLOCKS, NHLoraConfig
 
 EASY, HARD = 0.03, 0.10  # shares of confused images: below the first nothing trains, and below the second less
-NEW_DOMAIN = 0.7  # the distance from every slot's inputs past which the router can keep a task apart
+NEW_DOMAIN = 0.7  # the distance from every slot's inputs past which the router can keep a few classes apart
 REHEARSED = 0.8  # the share of a domain's old classes that must have images for it to train again
 OUTGROWN = 2  # a task with this many times its domain's old images trains without them
+BROAD_CLASSES, BROAD_IMAGES = 8, 256  # from which a task's own drift can speak for that of other classes
 VIEWS, LEAST_EPOCHS = 1200, 3  # epochs are cut until they show about this many images
 
 
@@ -32,14 +34,16 @@ class Need:
     trains: bool
     reason: str
     confused: float  # the share of the task's images
+    distance: float  # from the nearest slot's inputs
     is_new_domain: bool
     unseen: bool  # whether training would move old classes of which there is no image
     evidence: list[Evidence]  # for each block
-    is_light: bool = False
+    is_light: bool  # fewer blocks train, for fewer epochs
+    is_gentle: bool  # and with the trainer's own schedule, on images that do not vary
 
     def blocks(self, adapted: int) -> int:
         """How many of the last adapted blocks train."""
-        return self.trains * (adapted - self.is_light * (adapted // 3))
+        return self.trains * (min(adapted, PLANNED_BLOCKS) if self.is_light else adapted)
 
     def epochs(self, images: int) -> int:
         return max(round(min(VIEWS / images, FULL_EPOCHS) / (1 + self.is_light)), LEAST_EPOCHS)
@@ -59,7 +63,9 @@ def measure_need(
     evidence = [gather_evidence(block, inputs, counts > 0, 0.0, config.r) for block, inputs in blocks]
     # The first block's inputs never change, and the others must agree: each block routes for itself.
     distance = min(evidence[0].distance, median(item.distance for item in evidence))
-    is_new_domain = distance > NEW_DOMAIN and all(len(block.slots) < config.max_slots for block in state.blocks)
+    has_many_classes = len(task.classes) >= BROAD_CLASSES  # or its classes alone may set it apart
+    is_apart = distance > (config.conflict_threshold if has_many_classes else NEW_DOMAIN)
+    is_new_domain = is_apart and all(len(block.slots) < config.max_slots for block in state.blocks)
     confused = confused_share(summary.classes, state.statistics, width)
 
     nearest, at_hand = evidence[0].nearest, {*task.classes, *(task.rehearse.classes if task.rehearse else ())}
@@ -67,7 +73,7 @@ def measure_need(
     unseen = exposed * exposed.new_tensor([name not in at_hand for name in config.row_names])
     is_rehearsed = bool(unseen.sum() <= (1 - REHEARSED) * exposed.sum() + 1e-6)
 
-    seen = f"the backbone confuses {confused:.0%} of these images"
+    seen, is_gentle = f"the backbone confuses {confused:.0%} of these images", False
     if refusal or forced:
         trains, reason = not refusal, refusal or "effort is full"
     elif confused < EASY:
@@ -78,9 +84,12 @@ def measure_need(
         trains, reason = True, f"{seen}, and the old classes have images"
     elif len(task.train) > OUTGROWN * float(exposed @ counts):
         trains, reason = True, f"{seen}, and they far outnumber the old ones"
+    elif has_many_classes and len(task.train) >= BROAD_IMAGES:
+        trains, reason, is_gentle = True, f"{seen}, and they are varied enough to show how old classes move", True
     else:
         trains, reason = False, "training would move old classes whose images are gone; rehearse some to let it"
-    return Need(trains, reason, confused, is_new_domain, not is_rehearsed, evidence, confused < HARD and not forced)
+    is_light = is_gentle or (confused < HARD and not forced)
+    return Need(trains, reason, confused, distance, is_new_domain, not is_rehearsed, evidence, is_light, is_gentle)
 
 
 def confused_share(new: NewClasses, stored: ClassStatistics, width: int) -> float:

@@ -30,6 +30,7 @@ CONFIDENCE_KEYS = {
     "confidence.log_scale": "log_scale",
     "confidence.units": "units",
     "confidence.gain_losses": "gain_losses",
+    "confidence.distances": "distances",
 }
 HISTORY_KEYS = {
     "history.states": "states",
@@ -87,10 +88,11 @@ def read_state(adapter: Adapter) -> LearningState:
     state, saved = _blank(adapter), adapter.state
     if not saved.log:
         return state
-    stored = {"moments.discounted": state.statistics.discounted} | saved.tensors  # format 1 has none
+    blank = _tensors(adapter, state)
+    stored = {key: blank[key] for key in ("moments.discounted", "confidence.distances")} | saved.tensors  # for format 1
     if stored.get("moments.scatter", torch.zeros(0)).shape == state.statistics.scatter.shape:
         stored["moments.scatter"] = _triangle(stored["moments.scatter"])
-    _check(stored, _tensors(adapter, state))
+    _check(stored, blank)
     stored = {key: tensor.to(adapter.device, copy=True) for key, tensor in stored.items()}
     stored["moments.scatter"] = _symmetric(stored["moments.scatter"], len(state.statistics.scatter))
     state.planner.load_state_dict({name: stored[PLANNER_KEY.format(name)] for name in state.planner.state_dict()})

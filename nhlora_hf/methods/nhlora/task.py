@@ -58,8 +58,7 @@ def begin_task(adapter: Any, task: Task, settings: TaskSettings) -> NHLoraTask:
 
     # Sense.
     by_need, retains = config.trains_by_need and not task.unlabeled, bool(state.statistics.counts.any())
-    may_vary = by_need or forced or bool(task.rehearse) or cache.kept is None
-    summary = summarise_task(adapter, cache, rows, keep_outputs=retains and not head_only and not may_vary)
+    summary = summarise_task(adapter, cache, rows, keep_outputs=retains and not head_only and cache.kept is not None)
     means, dataset = summary.classes.statistics.means, TrainingItems(cache, settings.transform)
     if not task.unlabeled:
         adapter.head.grow(means[rows >= len(adapter.head.weight)])
@@ -75,7 +74,8 @@ def begin_task(adapter: Any, task: Task, settings: TaskSettings) -> NHLoraTask:
     current.head_only = head_only if need is None or need.trains else need.reason
     if not current.head_only:
         current.rehearsal = begin_rehearsal(adapter, task, settings)
-        if (need or forced) and config.augment and settings.transform is None:
+        is_hard = forced or bool(need and not need.is_gentle)
+        if is_hard and config.augment and settings.transform is None:
             dataset.augment(cache, choose_augmentation(adapter, cache))
         if current.rehearsal:
             rows = mix_in(current.rehearsal, dataset, cache, rows)
@@ -83,10 +83,11 @@ def begin_task(adapter: Any, task: Task, settings: TaskSettings) -> NHLoraTask:
                 torch.cat([means, state.statistics.means[rows[len(means) :]]]),
                 others.index_fill(0, rows, False),
             )
-        if need or forced:
+        if is_hard:
             current.schedule = hard_schedule(need.epochs(len(dataset)) if need and not forced else FULL_EPOCHS)
         if retains:
-            current.teacher = Teacher(adapter.teacher() if summary.outputs is None else summary.outputs)
+            outputs = None if dataset.augmentation or current.rehearsal else summary.outputs
+            current.teacher = Teacher(adapter.teacher() if outputs is None else outputs)
     head = training_head(adapter, state, means, rows, others, task.unlabeled)
 
     # Grow.
@@ -120,8 +121,8 @@ def end_task(adapter: Adapter, current: NHLoraTask, entry: dict[str, Any]) -> No
             _follow_drift(adapter, current, summary, [growth.exposure() for growth in current.growths])
         entry["decisions"] = decision_records(current.growths, need)
         views = current.dataset.augmentation
-        entry["effort"] = {"reason": need.reason, "confused": round(need.confused, 4), "epochs": current.epochs}
-        entry["effort"] |= {"augmentation": views and str(views)}
+        entry["effort"] = {"reason": need.reason, "epochs": current.epochs, "augmentation": views and str(views)}
+        entry["effort"] |= {"confused": round(need.confused, 4), "distance": round(need.distance, 4)}
 
     # Calibrate.
     if task.unlabeled:

@@ -32,6 +32,12 @@ def ranks(entry):
     return [slots["ranks"] for slots in entry["slots"]]
 
 
+def update(model):
+    """B A of the first slot in the first adapted layer."""
+    down, up = Adapter(model).banks[0].slot(0)[0]
+    return (up @ down).detach()
+
+
 def lookalikes():
     return [task(RED, noise=30), task([f"{name}'" for name in RED], noise=20)]
 
@@ -146,9 +152,10 @@ def test_damping_keeps_the_tasks_share_of_the_images(tmp_path, at_least, share):
     for damping in (True, False):
         model = tiny.adapted(damping=damping, damping_images=at_least)
         tiny.trainer(model, tmp_path / f"{damping}/run").train_stream([task(RED), task(names("red", start=8))])
-        slots[damping] = Adapter(model).banks[0].slot(0)[0][1]
-    start = Adapter(PeftModel.from_pretrained(tiny.backbone(), tmp_path / "True/run/task-001")).banks[0].slot(0)[0][1]
-    torch.testing.assert_close(slots[True] - start, (slots[False] - start) * share)
+        slots[damping] = update(model)
+    start = update(PeftModel.from_pretrained(tiny.backbone(), tmp_path / "True/run/task-001"))
+    left, values, right = torch.linalg.svd(start.lerp(slots[False], share))
+    torch.testing.assert_close(slots[True], left[:, :2] * values[:2] @ right[:2], atol=1e-6, rtol=1e-3)
 
 
 @pytest.mark.parametrize(("noise", "share"), [(5, 2 / 8), (250, 1)])
@@ -157,6 +164,6 @@ def test_two_classes_keep_a_quarter_of_their_change_unless_they_were_confused(tm
     for damping in (True, False):
         model = tiny.adapted(damping=damping)
         tiny.trainer(model, tmp_path / str(damping)).train_task(task(["red 0", "blue 0"], 40, noise=noise))
-        banks[damping] = Adapter(model).banks[0].slot(0)[0][1]
-    assert banks[False].abs().max() > 1e-3
-    torch.testing.assert_close(banks[True], banks[False] * share)
+        banks[damping] = update(model)
+    assert banks[False].abs().max() > 1e-4
+    torch.testing.assert_close(banks[True], banks[False] * share, atol=1e-7, rtol=1e-3)

@@ -123,6 +123,33 @@ def test_rehearsing_every_old_image_renews_the_old_means_exactly_and_keeps_none(
     assert staleness(unaided, first) > 1e-6
 
 
+def test_a_broad_task_trains_gently_on_cached_images_without_old_ones(tmp_path):
+    model = adapted()
+    learn(model, tmp_path / "a", task(tiny.names("red", 8), 16), max_steps=1)
+    (entry,) = learn(model, tmp_path / "b", task(tiny.names("red", 8, start=8), 32), max_steps=2)
+    assert tiny.actions(entry) == ["reuse_shared"] * 2 and "varied enough" in entry["effort"]["reason"]
+    assert entry["effort"]["augmentation"] is None
+
+
+def test_learn_says_what_it_chose_and_rehearses_a_folder(base, cli, tmp_path):
+    def photos(name, classes, count):
+        for label in classes:
+            (tmp_path / name / label).mkdir(parents=True)
+            for number, image in enumerate(tiny.images(label, count, noise=NOISE)):
+                image.save(tmp_path / name / label / f"{number}.png")
+        return tmp_path / name
+
+    first = cli("learn", photos("first", RED, 12), "--base_model", base, "--output_dir", tmp_path / "v1")
+    assert "trained 3 blocks for 8 epochs with crops" in first.out and "no class is old" in first.out
+    words, old = ["learn", photos("new", MORE_RED, 12), "--adapter", tmp_path / "v1"], photos("old", RED, 3)
+    assert "only the head was fitted: training would move" in cli(*words, "--output_dir", tmp_path / "v2").out
+    assert (
+        "beside 12 old images" in cli(*words, "--output_dir", tmp_path / "v3", "--rehearse", old, "--max_steps", 2).out
+    )
+    assert Classifier.load(tmp_path / "v3").inspect()["images"] == dict.fromkeys(RED + MORE_RED, 12)
+    assert "unknown class to rehearse" in cli(*words, "--dry_run", "--rehearse", tmp_path / "new").err
+
+
 def test_rehearsed_images_train_under_their_own_classes(tmp_path):
     model, seen = adapted(augment=False), {}
     learn(model, tmp_path / "a", task(RED), max_steps=1)
