@@ -1,8 +1,8 @@
 """Effort that follows the need: from a task's own images, whether the adapters train, how deep and how long.
 
 Training makes better features, and leaves the statistics of old classes stale. New images say little of how old ones
-moved, unless they are many and varied. So the adapters train hard where no old class can suffer, gently on a broad task,
-and otherwise the head alone learns.
+moved, unless they are many and varied. So the adapters train hard where no old class can suffer, gently on a broad
+task, and otherwise the head alone learns.
 """
 
 from dataclasses import dataclass
