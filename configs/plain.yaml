@@ -1,5 +1,6 @@
-# No margin, a fixed and lightly shrunk head, no merging by domain, and no floor under damping.
+# The planner, with no margin, a fixed and lightly shrunk head, no merging by domain, and no floor under damping.
 method_args:
+  train_tasks: all
   shrinkage: 0.3
   prefix_gain: 1
   margin: 0

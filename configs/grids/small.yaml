@@ -1,9 +1,9 @@
 # The runs of docs/results.md.
 - configs: &three [../small/cifar50.yaml, ../small/mixed.yaml, ../small/signs.yaml]
-  set: &fast {bf16_base: true}
+  set: &fast {bf16_base: true, method_args.train_tasks: all}
   vary: {seed: &seeds [42, 43, 44]}
 - configs: &others [../small/cifar100.yaml, ../small/cub200.yaml, ../small/vit_base.yaml]
-  set: *fast
+  set: {bf16_base: true}
   vary: {method_args.train_tasks: [all, first]}
 - configs: *three
   set: {bf16_base: true, method_args.train_tasks: first}
@@ -33,9 +33,9 @@
 - configs: [../small/cifar50.yaml]
   set: {bf16_base: true, method_args: {policy: always_open, consolidation: false}}
 - configs: [../small/mixed.yaml]
-  set: {bf16_base: true, method_args.max_slots: 3}
+  set: {bf16_base: true, method_args.max_slots: 3, method_args.train_tasks: all}
 - configs: [../small/cifar100.yaml]
-  set: {bf16_base: true, num_tasks: 50, eval_every_tasks: 10}
+  set: {bf16_base: true, num_tasks: 50, eval_every_tasks: 10, method_args.train_tasks: all}
 
 # Features.
 - configs: [../small/cifar50.yaml]
@@ -45,11 +45,13 @@
   set: *probed
   vary: {method: [simplecil, lora, cassle, joint]}
 - configs: [../small/cifar50.yaml, ../small/pacs.yaml]
-  set: {bf16_base: true, probes: [knn, linear]}
+  set: {bf16_base: true, probes: [knn, linear], method_args.train_tasks: all}
 
 # The ablations, with the plain options.
 - configs: [../small/mixed.yaml]
-  set: &plain {method_args: {shrinkage: 0.3, prefix_gain: 1, margin: 0, merge_same_domain: false, damping_images: 1}}
+  set: &plain
+    method_args:
+      {train_tasks: all, shrinkage: 0.3, prefix_gain: 1, margin: 0, merge_same_domain: false, damping_images: 1}
 - configs: [../small/mixed.yaml]
   set: *plain
   overlays:
