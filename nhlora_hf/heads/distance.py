@@ -7,6 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nhlora_hf.devices import off_mps
+from nhlora_hf.heads.covariance import Covariance
+
 MIN_ROWS = 8  # fewer means span so little that the cosine does as well, or better
 # A wholly foreign image may differ only outside that span, so this share of its squared length counts too.
 LENGTH_SHARE = 0.02
@@ -27,21 +30,22 @@ class RelativeDistance(nn.Module):
         self.register_buffer("background", torch.zeros(min(rows, features), features))
         self.register_buffer("length_weight", torch.zeros(()))
 
-    def fit(self, means: Tensor, cholesky: Tensor, norms: Tensor, rest: float) -> None:
-        """`means` are standardised, and `cholesky` factors their covariance.
+    def fit(self, means: Tensor, solved: Tensor, covariance: Covariance, norms: Tensor, rest: float) -> None:
+        """`means` are standardised, and `solved` is their product with the precision.
 
         The head's rows are divided by `norms`, and both they and its whitened features are too long by `rest`'s root.
         """
-        whitened = torch.linalg.solve_triangular(cholesky, means.T.to(cholesky.device), upper=False)
-        directions, spreads, _ = torch.linalg.svd(whitened, full_matrices=False)
-        # All classes as one have the covariance I + W W' / rows, whose inverse differs from I only in these directions.
-        shrunk = directions * spreads / (spreads.square() + len(means)).sqrt()
-        background = torch.linalg.solve_triangular(cholesky.T, shrunk, upper=True).T
-        lengths = whitened.square().sum(dim=0).to(means)
+        rows, lengths = len(means), (solved * means).sum(dim=1)
+        if rows > means.shape[1]:  # only their outer products matter, and fewer rows have the same
+            means = torch.linalg.qr(off_mps(means), mode="r").R.to(means)
+            solved = covariance.solve(means)
+        # All classes as one have the covariance C + M'M / rows, whose inverse differs from C's by `background` squared.
+        spreads, directions = torch.linalg.eigh(off_mps(solved).double() @ off_mps(means).double().T)
+        background = (directions / (spreads.clamp_min(0) + rows).sqrt()).T.float().to(solved) @ solved
         unit = lengths.mean().clamp_min(1e-12)  # in which scores stay comparable from one task to the next
         self.factors, self.offsets = 2 * norms / rest**0.5 / unit, lengths / unit
         self.length_weight = LENGTH_SHARE / rest / unit
-        self.background = (background.to(means) / unit.sqrt()).contiguous()
+        self.background = (background / unit.sqrt()).contiguous()
 
     def forward(self, standardised: Tensor, whitened: Tensor, weight: Tensor) -> Tensor:
         """[B]: the distance, negated, so that a known image scores high."""

@@ -1,6 +1,7 @@
 """A sample of the open task's features, and the statistics as they would be without a part of it."""
 
 import copy
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -17,6 +18,7 @@ from nhlora_hf.heads.statistics import ClassStatistics
 
 SAMPLE_IMAGES = 2048
 FOLDS = 4
+SCORED_AT_ONCE = 128  # images; with thousands of classes, all at once would take gigabytes
 Listener = Callable[[Examples, Tensor], None]
 _listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
@@ -76,8 +78,12 @@ def best_log_scale(scores: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
     if scores.shape[1] < 2:
         return scores.new_tensor(2.0), scores.new_zeros(len(rows))
     candidates, doubt = torch.linspace(0, 4.5, 91, device=scores.device), 1 / (len(rows) + 2)
-    losses = torch.stack(
-        [F.cross_entropy(scores * value.exp(), rows, label_smoothing=doubt, reduction="none") for value in candidates]
-    )
-    best = losses.sum(dim=1).argmin()
-    return candidates[best], losses[best]
+    parts = list(zip(scores.split(SCORED_AT_ONCE), rows.split(SCORED_AT_ONCE), strict=True))
+
+    def losses(index: int) -> Tensor:
+        scale = candidates[index].exp()
+        return torch.cat([F.cross_entropy(s * scale, r, label_smoothing=doubt, reduction="none") for s, r in parts])
+
+    # The loss is convex in the scale, so the best candidate is the first that its successor does not beat.
+    best = bisect_left(range(len(candidates) - 1), True, key=lambda i: bool(losses(i + 1).sum() >= losses(i).sum()))
+    return candidates[best], losses(best)

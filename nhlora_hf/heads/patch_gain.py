@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nhlora_hf.heads.base import HeadSettings
+from nhlora_hf.heads.covariance import Covariances
 from nhlora_hf.heads.held_out import HeldOut, best_log_scale
 from nhlora_hf.heads.statistics import ClassStatistics
-from nhlora_hf.heads.whitened import scaled_covariance
 
 # None is lower: the adapters trained on the held-out images too, which flatters the final token.
 GAINS = (0.5, 1.0, 2.0, 4.0)
@@ -22,11 +22,11 @@ def gain_losses(sample: HeldOut, statistics: ClassStatistics, settings: HeadSett
         return losses
     means = fold.others.means
     points = torch.cat([fold.features, means]) - means.mean(dim=0)
+    covariances = Covariances(fold.others, settings, fold.floor)
     for column, candidate in zip(losses.T, GAINS, strict=True):
-        gain, covariance, ridge = scaled_covariance(fold.others, settings, candidate, fold.floor)
-        covariance.diagonal().add_(ridge)
-        whitened = torch.linalg.solve_triangular(torch.linalg.cholesky(covariance), (points * gain).T, upper=False)
-        images, classes = F.normalize(whitened.T, dim=1).split([len(fold.rows), len(means)])
+        covariance = covariances.under(candidate)
+        whitened = covariance.whiten(points * covariance.gain)
+        images, classes = F.normalize(whitened, dim=1).split([len(fold.rows), len(means)])
         cosines = images @ classes.T
         # Whitening shrinks all cosines, the more so at a high gain.
         relative = cosines / cosines.amax(dim=1).mean().clamp_min(1e-6)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from nhlora_hf.devices import off_mps
 from nhlora_hf.heads.base import Head, HeadSettings
+from nhlora_hf.heads.covariance import Covariance, Covariances
 from nhlora_hf.heads.distance import RelativeDistance
 from nhlora_hf.heads.statistics import ClassStatistics
 
@@ -64,27 +65,24 @@ class WhitenedHead(Head):
 
     def fit(self, statistics: ClassStatistics, patch_gain: float, floor: float = 0.0) -> Tensor:
         counts = statistics.counts
-        self.gain, covariance, ridge = scaled_covariance(statistics, self.settings, patch_gain, floor)
-        self.centre = statistics.means.mean(dim=0) * (len(counts) > 1)
-        features, total = len(covariance), float(covariance.trace())
-        self.basis, rest = _leading_directions(covariance, len(self.basis), ridge)
-        covariance.diagonal().add_(ridge)
-        cholesky = torch.linalg.cholesky(off_mps(covariance))
-        precision = torch.cholesky_inverse(cholesky).to(covariance.device)
+        covariance = Covariances(statistics, self.settings, floor).under(patch_gain)
+        self.gain, self.centre = covariance.gain, statistics.means.mean(dim=0) * (len(counts) > 1)
+        self.basis, rest = _leading_directions(covariance, len(self.basis))
 
         means = self.standardise(statistics.means)
-        rows = means @ precision
+        rows = covariance.solve(means).contiguous()
         lengths = (rows * means).sum(dim=1).clamp_min(1e-12)
         # An unseen image lies further from its class mean than those that the covariance was fitted on.
-        fitted = max(features - ridge * float(precision.trace()), 0.0)
-        noise = min(fitted / max(1 - fitted / max(float(statistics.freedom), 1), 1e-6), max(total, 0) / ridge)
+        fitted = max(covariance.fitted_dimensions(), 0.0)
+        most = max(covariance.total, 0) / covariance.ridge
+        noise = min(fitted / max(1 - fitted / max(float(statistics.freedom), 1), 1e-6), most)
         # The mean of few images is long with noise, which would shrink its cosines and let large classes swamp it.
         signals = (lengths - noise / counts).clamp_min(0.05 * lengths)
         signal = (signals * counts).sum() / counts.sum()
         norms = (lengths * signal / (signal + noise / counts)).sqrt()
         self.weight = rows * rest**0.5 / norms[:, None]
         if self.distance is not None:
-            self.distance.fit(means, cholesky, norms, rest)
+            self.distance.fit(means, rows, covariance, norms, rest)
         return (signals * signal).sqrt() / (norms * (signal + noise).sqrt())
 
 
@@ -97,27 +95,13 @@ class LearntHead(WhitenedHead):
         return torch.ones_like(statistics.counts)
 
 
-def scaled_covariance(
-    statistics: ClassStatistics, settings: HeadSettings, patch_gain: float, floor: float
-) -> tuple[Tensor, Tensor, float]:
-    """Each feature's gain, the covariance under it, and the ridge, which assumes a total variance of `floor` or more.
-
-    `patch_gain` leaves the ridge as it is, so it amounts to a ridge of their own for the pooled patches.
-    """
-    gain, covariance = statistics.gain(settings.width), statistics.covariance()
-    total = max(float(statistics.variance() @ gain.square()), floor)
-    ridge = max(settings.shrinkage * total, 1e-6) / len(gain)  # with nothing to whiten, it leaves the plain cosine
-    gain[settings.width :] *= patch_gain
-    return gain, covariance.mul_(gain).mul_(gain[:, None]), ridge
-
-
-def _leading_directions(covariance: Tensor, rank: int, ridge: float) -> tuple[Tensor, float]:
+def _leading_directions(covariance: Covariance, rank: int) -> tuple[Tensor, float]:
     """The basis for `whiten`, and the variance that it assumes in all other directions."""
-    device, covariance = covariance.device, off_mps(covariance)
-    space = torch.randn(len(covariance), rank, generator=torch.Generator().manual_seed(0)).to(covariance)
+    gain, ridge = covariance.gain, covariance.ridge
+    space = torch.randn(len(gain), rank, generator=torch.Generator().manual_seed(0)).to(off_mps(gain))
     for _ in range(3):
-        space = torch.linalg.qr(covariance @ space + ridge * space).Q
-    variances, directions = torch.linalg.eigh(space.T @ covariance @ space)
-    rest = max(float(covariance.trace() - variances.sum()), 0.0) / max(len(covariance) - rank, 1) + ridge
+        space = torch.linalg.qr(covariance.times(space.T).T + ridge * space).Q
+    variances, directions = torch.linalg.eigh(covariance.times(space.T) @ space)
+    rest = max(covariance.total - float(variances.sum()), 0.0) / max(len(gain) - rank, 1) + ridge
     kept = (rest / (variances.clamp_min(0) + ridge)).sqrt().clamp_max(1)
-    return ((space @ directions) * (1 - kept).sqrt()).T.contiguous().to(device), rest
+    return ((space @ directions) * (1 - kept).sqrt()).T.contiguous().to(gain.device), rest

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nhlora_hf.heads.base import HeadSettings
+from nhlora_hf.heads.covariance import Covariances
 from nhlora_hf.heads.statistics import ClassStatistics
-from nhlora_hf.heads.whitened import scaled_covariance
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,10 @@ class Known:
     def whiten(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """These features and the class means, centred and whitened. It factorises the covariance, so call it seldom."""
         statistics = self.statistics
-        gain, covariance, ridge = scaled_covariance(statistics, self.settings, self.patch_gain, 0.0)
-        covariance.diagonal().add_(ridge)
+        covariance = Covariances(statistics, self.settings).under(self.patch_gain)
         taught = statistics.means[statistics.counts > 0]
-        points = (torch.cat([features, statistics.means]) - taught.mean(dim=0) * (len(taught) > 1)) * gain
-        whitened = torch.linalg.solve_triangular(torch.linalg.cholesky(covariance), points.T, upper=False).T
+        points = torch.cat([features, statistics.means]) - taught.mean(dim=0) * (len(taught) > 1)
+        whitened = covariance.whiten(points * covariance.gain)
         return whitened[: len(features)], whitened[len(features) :]
 
     def without(self, classes: Collection[str]) -> Self:
