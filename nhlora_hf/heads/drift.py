@@ -56,12 +56,14 @@ class Drift:
         mapping, known = self.gain[:, None] * fitted, statistics.counts > 0
         errors = self.witness_changes - exposure[:, None] * self.witness_inputs @ mapping
         moves = exposure[:, None] * (statistics.means - self.centre) @ mapping
-        statistics.means[known, :adapted] += (moves + errors / self.witnesses.clamp_min(1)[:, None])[known]
+        # The map's own forecast counts as one more image, unless all of a class's images are here.
+        absent = (1 - self.witnesses / statistics.counts.clamp_min(1)).clamp_min(0)
+        statistics.means[known, :adapted] += (moves + errors / (self.witnesses + absent)[:, None])[known]
 
         shares = exposure * statistics.counts / statistics.counts.sum()
         mapping *= shares.sum()
         statistics.scatter[:, :adapted] += statistics.scatter @ mapping
         statistics.scatter[:adapted] += mapping.T @ statistics.scatter
-        doubt = WIDENING * (shares / (1 + self.witnesses)).sum()
+        doubt = WIDENING * (shares * absent / (1 + self.witnesses)).sum()
         statistics.scatter[:adapted, :adapted] += doubt * statistics.freedom * self.movement / self.images
         return max(float(unexplained[:width].sum()), 0.0)

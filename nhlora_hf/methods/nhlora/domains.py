@@ -5,13 +5,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from nhlora_hf.data.feature_cache import FeatureCache
 from nhlora_hf.methods.nhlora.decisions import BOOTSTRAP, EXPAND, OPEN, REUSE, Decision
 from nhlora_hf.methods.nhlora.growth import Growth, grow
 from nhlora_hf.methods.nhlora.history import SIGNALS
 from nhlora_hf.methods.nhlora.need import Need
 from nhlora_hf.methods.nhlora.recording import TaskSummary, summarise_task
 from nhlora_hf.methods.nhlora.state import LearningState
+from nhlora_hf.methods.nhlora.task_state import NHLoraTask
 from nhlora_hf.tuner.adapter import Adapter
 
 
@@ -49,15 +49,14 @@ def grow_by_need(
     return growths
 
 
-def settle_by_need(
-    adapter: Adapter, cache: FeatureCache, growths: list[Growth], need: Need, before: TaskSummary
-) -> TaskSummary:
-    """Freeze what trained, and place the keys. Returns the task as the adapter now sees it."""
-    rows, is_routed = before.classes.rows, _has_ranks(adapter) and any(len(g.bank.ranks) > 1 for g in growths)
+def settle_by_need(adapter: Adapter, current: NHLoraTask, need: Need) -> TaskSummary:
+    """Damp and freeze what trained, and place the keys. Returns the task as the adapter now sees it."""
+    cache, growths, before, rows = current.cache, current.growths, current.summary, current.rows
+    is_routed = _has_ranks(adapter) and any(len(growth.bank.ranks) > 1 for growth in growths)
+    images = len(cache) + len(current.task.rehearse or ())
     for growth in _trained(growths, need):
-        if need.unseen:
-            gate, rank = growth.bank.routes.gate, growth.old_ranks + growth.decision.new_ranks
-            growth.settle(gate, gate.new_ones(rank), len(cache), adapter.config, trusted=1.0)
+        gate, rank = growth.bank.routes.gate, growth.old_ranks + growth.decision.new_ranks
+        growth.settle(gate, gate.new_ones(rank), images, adapter.config, trusted=1.0)
         growth.bank.let_learn(core=False)
     summary = summarise_task(adapter, cache, rows) if need.trains else before
     for growth, inputs in zip(growths, summary.inputs, strict=False):

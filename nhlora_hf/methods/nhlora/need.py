@@ -5,6 +5,7 @@ moved, unless they are many and varied. So the adapters train hard where no old 
 task, and otherwise the head alone learns.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 from statistics import median
 
@@ -23,7 +24,7 @@ from nhlora_hf.tuner.config import PLANNED_BLOCKS, NHLoraConfig
 
 EASY, HARD = 0.03, 0.10  # shares of confused images: below the first nothing trains, and below the second less
 NEW_DOMAIN = 0.7  # the distance from every slot's inputs past which the router can keep a few classes apart
-REHEARSED = 0.8  # the share of a domain's old classes that must have images for it to train again
+REHEARSED, WITNESSES = 0.8, 5  # a domain trains again if this share of its old classes has this many images each
 OUTGROWN = 2  # a task with this many times its domain's old images trains without them
 BROAD_CLASSES, BROAD_IMAGES = 8, 256  # from which a task's own drift can speak for that of other classes
 VIEWS, LEAST_EPOCHS = 1200, 3  # epochs are cut until they show about this many images
@@ -36,7 +37,7 @@ class Need:
     confused: float  # the share of the task's images
     distance: float  # from the nearest slot's inputs
     is_new_domain: bool
-    unseen: bool  # whether training would move old classes of which there is no image
+    unseen: bool  # whether training would move old classes that have too few images at hand
     evidence: list[Evidence]  # for each block
     is_light: bool  # fewer blocks train, for fewer epochs
     is_gentle: bool  # and with the trainer's own schedule, on images that do not vary
@@ -63,14 +64,15 @@ def measure_need(
     evidence = [gather_evidence(block, inputs, counts > 0, 0.0, config.r) for block, inputs in blocks]
     # The first block's inputs never change, and the others must agree: each block routes for itself.
     distance = min(evidence[0].distance, median(item.distance for item in evidence))
+    confused = confused_share(summary.classes, state.statistics, width)
     has_many_classes = len(task.classes) >= BROAD_CLASSES  # or its classes alone may set it apart
     is_apart = distance > (config.conflict_threshold if has_many_classes else NEW_DOMAIN)
+    is_apart &= len(task.classes) > 1 or confused < EASY  # a lone class can be confused only with old ones
     is_new_domain = is_apart and all(len(block.slots) < config.max_slots for block in state.blocks)
-    confused = confused_share(summary.classes, state.statistics, width)
 
-    nearest, at_hand = evidence[0].nearest, {*task.classes, *(task.rehearse.classes if task.rehearse else ())}
+    nearest, at_hand = evidence[0].nearest, Counter(task.train.labels + (task.rehearse.labels if task.rehearse else []))
     exposed = (counts > 0) * (1.0 if nearest is None else state.blocks[0].routing[:, nearest]) * (not is_new_domain)
-    unseen = exposed * exposed.new_tensor([name not in at_hand for name in config.row_names])
+    unseen = exposed * (counts.new_tensor([at_hand[name] for name in config.row_names]) < counts.clamp_max(WITNESSES))
     is_rehearsed = bool(unseen.sum() <= (1 - REHEARSED) * exposed.sum() + 1e-6)
 
     seen, is_gentle = f"the backbone confuses {confused:.0%} of these images", False
@@ -87,7 +89,10 @@ def measure_need(
     elif has_many_classes and len(task.train) >= BROAD_IMAGES:
         trains, reason, is_gentle = True, f"{seen}, and they are varied enough to show how old classes move", True
     else:
-        trains, reason = False, "training would move old classes whose images are gone; rehearse some to let it"
+        trains, reason = (
+            False,
+            f"training would move old classes; to let it, rehearse {WITNESSES} images or more of each",
+        )
     is_light = is_gentle or (confused < HARD and not forced)
     return Need(trains, reason, confused, distance, is_new_domain, not is_rehearsed, evidence, is_light, is_gentle)
 

@@ -73,22 +73,14 @@ def begin_task(adapter: Any, task: Task, settings: TaskSettings) -> NHLoraTask:
         retains = need.unseen
     current.head_only = head_only if need is None or need.trains else need.reason
     if not current.head_only:
-        current.rehearsal = begin_rehearsal(adapter, task, settings)
-        is_hard = forced or bool(need and not need.is_gentle)
-        if is_hard and config.augment and settings.transform is None:
-            dataset.augment(cache, choose_augmentation(adapter, cache))
-        if current.rehearsal:
-            rows = mix_in(current.rehearsal, dataset, cache, rows)
-            means, others = (
-                torch.cat([means, state.statistics.means[rows[len(means) :]]]),
-                others.index_fill(0, rows, False),
-            )
-        if is_hard:
-            current.schedule = hard_schedule(need.epochs(len(dataset)) if need and not forced else FULL_EPOCHS)
+        rows = _choose_images_and_schedule(adapter, current, settings)
+        means = torch.cat([means, state.statistics.means[rows[len(means) :]]])
         if retains:
             outputs = None if dataset.augmentation or current.rehearsal else summary.outputs
             current.teacher = Teacher(adapter.teacher() if outputs is None else outputs)
-    head = training_head(adapter, state, means, rows, others, task.unlabeled)
+    head = training_head(
+        adapter, state, means, rows, others.index_fill(0, rows[len(current.rows) :], False), task.unlabeled
+    )
 
     # Grow.
     for bank in adapter.banks:
@@ -116,7 +108,7 @@ def end_task(adapter: Adapter, current: NHLoraTask, entry: dict[str, Any]) -> No
     if current.plan:
         summary = _end_plan(adapter, current, current.plan, entry)
     elif need:
-        summary = settle_by_need(adapter, current.cache, current.growths, need, summary)
+        summary = settle_by_need(adapter, current, need)
         if need.trains:
             _follow_drift(adapter, current, summary, [growth.exposure() for growth in current.growths])
         entry["decisions"] = decision_records(current.growths, need)
@@ -135,6 +127,19 @@ def end_task(adapter: Adapter, current: NHLoraTask, entry: dict[str, Any]) -> No
     state.log.append(entry | {"unlabeled": task.unlabeled, "replace": task.replace})
     state.log[-1]["slots"] = slot_records(adapter, state, summary)
     commit_state(adapter, state)
+
+
+def _choose_images_and_schedule(adapter: Any, current: NHLoraTask, settings: TaskSettings) -> Tensor:
+    """Returns the head's row for each label of the training items: the task's, then those that are only rehearsed."""
+    need, dataset, cache, forced = current.need, current.dataset, current.cache, settings.effort == "full"
+    current.rehearsal = old = begin_rehearsal(adapter, current.task, settings)
+    is_hard = forced or bool(need and not need.is_gentle)
+    if is_hard and adapter.config.augment and settings.transform is None:
+        dataset.augment(cache, choose_augmentation(adapter, cache))
+    rows = mix_in(old, dataset, cache, current.rows) if old else current.rows
+    if is_hard:
+        current.schedule = hard_schedule(need.epochs(len(dataset)) if need and not forced else FULL_EPOCHS)
+    return rows
 
 
 def _end_plan(adapter: Adapter, current: NHLoraTask, plan: Plan, entry: dict[str, Any]) -> TaskSummary:
@@ -167,11 +172,8 @@ def _follow_drift(adapter: Adapter, current: NHLoraTask, now: TaskSummary, expos
     if not statistics.counts.any():
         return None
     compensates, own = adapter.config.drift_compensation, slice(rank(), None, world_size())
-    drift, before, after = (
-        Drift(statistics, width, adapter.adapted_features),
-        current.summary.classes.sample,
-        now.classes.sample,
-    )
+    before, after = current.summary.classes.sample, now.classes.sample
+    drift = Drift(statistics, width, adapter.adapted_features)
     is_witness = compensates and not current.task.unlabeled
     drift.add(before.features[own], after.features[own], after.rows[own] if is_witness else None)
     if old:

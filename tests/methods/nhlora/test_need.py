@@ -31,7 +31,7 @@ def adapted(model=None, **options):
 
 
 def task(classes, count=12, old=None, **options):
-    return tiny.task(classes, count, noise=NOISE, rehearse=old and tiny.dataset(old, 4, noise=NOISE), **options)
+    return tiny.task(classes, count, noise=NOISE, rehearse=old and tiny.dataset(old, 5, noise=NOISE), **options)
 
 
 def learn(model, folder, *tasks, **arguments):
@@ -93,6 +93,7 @@ def test_the_confused_share_is_that_of_leaving_each_image_out(tmp_path):
         (lambda: task(MORE_RED, 25), {}, "far outnumber"),
         (lambda: task(MORE_RED, old=RED), {}, "the old classes have images"),
         (lambda: task(RED, 10), {}, "the old classes have images"),
+        (lambda: task(RED, 4), {}, None),
         (lambda: task(MORE_RED, old=RED[:2]), {}, None),
         (lambda: task(MORE_RED, old=RED), {"effort": "head"}, None),
     ],
@@ -141,10 +142,10 @@ def test_learn_says_what_it_chose_and_rehearses_a_folder(base, cli, tmp_path):
 
     first = cli("learn", photos("first", RED, 12), "--base_model", base, "--output_dir", tmp_path / "v1")
     assert "trained 3 blocks for 8 epochs with crops" in first.out and "no class is old" in first.out
-    words, old = ["learn", photos("new", MORE_RED, 12), "--adapter", tmp_path / "v1"], photos("old", RED, 3)
+    words, old = ["learn", photos("new", MORE_RED, 12), "--adapter", tmp_path / "v1"], photos("old", RED, 5)
     assert "only the head was fitted: training would move" in cli(*words, "--output_dir", tmp_path / "v2").out
     assert (
-        "beside 12 old images" in cli(*words, "--output_dir", tmp_path / "v3", "--rehearse", old, "--max_steps", 2).out
+        "beside 20 old images" in cli(*words, "--output_dir", tmp_path / "v3", "--rehearse", old, "--max_steps", 2).out
     )
     assert Classifier.load(tmp_path / "v3").inspect()["images"] == dict.fromkeys(RED + MORE_RED, 12)
     assert "unknown class to rehearse" in cli(*words, "--dry_run", "--rehearse", tmp_path / "new").err
