@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -76,9 +77,10 @@ class _Repository:
 
     def publish(self, folders: list[Path]) -> list[str]:
         configs = {folder: read_config(folder) for folder in folders}
-        for config in configs.values():
-            self._require_same(config.task_index, config.fingerprint)
-            self._require_same(config.task_index - 1, config.parent_fingerprint)
+        for folder, config in configs.items():
+            self._require_same(config.task_index, [config.fingerprint])
+            if task_name(config.task_index - 1) in self.tags:  # a combination has several tasks of that number
+                self._require_same(config.task_index - 1, _lineage(folder / STATE_NAME))
         missing = {folder: c for folder, c in configs.items() if task_name(c.task_index) not in self.tags}
         if missing or self.license:
             main = self._main()
@@ -107,10 +109,10 @@ class _Repository:
         card = self._download(CARD_NAME, info.sha).read_text(encoding="utf-8-sig") if CARD_NAME in files else ""
         return _Main(info.sha, files, config, card)
 
-    def _require_same(self, task: int, fingerprint: str | None) -> None:
+    def _require_same(self, task: int, fingerprints: Sequence[str | None]) -> None:
         if (tag := task_name(task)) in self.tags:
             require(
-                read_json(self._download(CONFIG_NAME, tag)).get("fingerprint") == fingerprint,
+                read_json(self._download(CONFIG_NAME, tag)).get("fingerprint") in fingerprints,
                 f"{self.id}@{tag} is another adapter than this one's task {task}, and a published tag never moves; "
                 "push to another repository",
             )

@@ -45,6 +45,12 @@ class EditRecord(TypedDict):
     retire: list[str]
 
 
+class ParentRecord(TypedDict):
+    name: str
+    task: int
+    fingerprint: str
+
+
 class TaskRecord(TypedDict):
     task: int
     classes: list[str]
@@ -60,6 +66,9 @@ class TaskRecord(TypedDict):
     effort: NotRequired[EffortRecord]
     rehearsed: NotRequired[int]
     edit: NotRequired[EditRecord]
+    parents: NotRequired[list[str]]  # fingerprints; by default, that of the entry before
+    combined: NotRequired[list[ParentRecord]]
+    pooled: NotRequired[bool]  # of a merge in format 1, which gave the class one row
 
 
 def log_entry(number: int, head_only: str | None, task: Task | None = None, new_classes: int = 0) -> dict[str, Any]:

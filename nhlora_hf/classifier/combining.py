@@ -1,0 +1,290 @@
+"""`combine`: read the adapters, refuse those that do not fit, find their ancestors, and say what looks doubtful."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+
+from nhlora_hf.classifier.findings import MAX_PAIRS_SHOWN, warn_of_near_names
+from nhlora_hf.classifier.loading import load_model
+from nhlora_hf.data.feature_cache import FeatureCache
+from nhlora_hf.data.sources import load_examples
+from nhlora_hf.errors import NHLoraError, require, shortlist
+from nhlora_hf.heads.registry import HEADS
+from nhlora_hf.locations import public_name
+from nhlora_hf.methods.nhlora.combine.classes import Ledger, join_ledgers, read_ledger
+from nhlora_hf.methods.nhlora.combine.combination import become_combination, combined_config
+from nhlora_hf.methods.nhlora.combine.lineage import Lineage
+from nhlora_hf.methods.nhlora.combine.sources import Source
+from nhlora_hf.methods.nhlora.method import NHLora
+from nhlora_hf.methods.nhlora.state import read_state
+from nhlora_hf.review.alike import alike_classes
+from nhlora_hf.review.reading import read_known
+from nhlora_hf.storage.adapter_format import read_snapshot
+from nhlora_hf.storage.ancestors import find_ancestor
+from nhlora_hf.storage.delivery import require_writable
+from nhlora_hf.storage.download import fetch_adapter
+from nhlora_hf.storage.folder import METHOD_CONFIG_NAME, require_storable, save_model, saved_processor
+from nhlora_hf.text import expand_home
+from nhlora_hf.tuner.adapter import Adapter, Snapshot
+from nhlora_hf.tuner.config import NHLoraConfig
+from nhlora_hf.tuner.log import ParentRecord
+from nhlora_hf.tuner.state import STATE_NAME
+
+MAX_ADAPTERS = 64
+MAX_IMAGES = 512
+BATCH_SIZE, CACHE_GB = 32, 2.0
+MISSPELT = range(5, 100)  # the lengths of names in which one letter more is taken for a slip
+# What decides an image's features, and so must agree.
+STRUCTURE = {
+    "base model": "base_fingerprint",
+    "head": "head head_grid",
+    "adapted layers": "layers_to_transform target_modules shared_rank",
+    "routing": "top_k router_temperature",
+}
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Stored:
+    location: str
+    snapshot: Snapshot
+    processor: Any
+    log: list[dict[str, Any]]
+
+    @property
+    def config(self) -> NHLoraConfig:
+        return self.snapshot.config
+
+    @property
+    def fingerprint(self) -> str:
+        return str(self.config.fingerprint)
+
+
+def combine(
+    adapters: Sequence[str | Path],
+    output_dir: Path,
+    parents: Sequence[str | Path],
+    images: Any,
+    image_column: str | None,
+    skip_unreadable: bool,
+    base_model: str | None,
+) -> tuple[PeftModel, Any]:
+    """The combination, once it is saved, and its image processor."""
+    require(not isinstance(adapters, str | Path), "pass a list of the adapters to combine")
+    require(2 <= len(adapters) <= MAX_ADAPTERS, f"give from 2 to {MAX_ADAPTERS} adapters, not {len(adapters)}")
+    locations, hints = ([expand_home(location) for location in own] for own in (adapters, parents))
+    for location in filter(lambda own: Path(own).exists(), [*locations, *hints]):
+        inside = output_dir.resolve().is_relative_to(Path(location).resolve())
+        require(not inside, f"{output_dir} is within {location}, which is never changed; choose another output_dir")
+    require_writable(output_dir)
+
+    # Everything that needs no backbone comes first, so that a refusal is quick.
+    given, offered = list(map(_read, locations)), list(map(_read, hints))
+    for other in given[1:]:
+        _require_alike(given[0], other)
+    inputs = sorted({own.fingerprint: own for own in given}.values(), key=lambda own: own.fingerprint)
+    processor, lineage = _shared_processor(inputs), Lineage(own.log for own in inputs)
+    ledgers = [_ledger(lineage, own) for own in inputs]
+    joined = join_ledgers(lineage, ledgers, [own.location for own in inputs])
+    require_storable(list(dict.fromkeys(row.name for row in joined.rows)), processor)
+    needed = _find_sources(lineage, inputs, offered)
+    examples = None if images is None else load_examples(images, ["train"], image_column, None, skip_unreadable, True)
+
+    with _naming(locations[0]):
+        model: Any = load_model(locations[0], base_model)[0].eval()
+    adapter = NHLora(model)
+    base = adapter.config.base_model_name_or_path
+    with adapter.measuring(), torch.random.fork_rng(devices=[]):
+        for own in inputs:
+            _load(adapter, own)  # also those that bring only an edit, as any may be damaged
+        sources = []
+        for own, count in needed:
+            _load(adapter, own)
+            sources.append(
+                Source.read(adapter, lineage.unedited(own.fingerprint), count, _ledger(lineage, own), joined)
+            )
+        sources.sort(key=lambda own: (not own.is_side, -float(own.state.statistics.counts.sum()), own.fingerprint))
+        pairs = [(own.config, ledger) for own, ledger in zip(inputs, ledgers, strict=True)]
+        config = combined_config(sources[0].snapshot.config, pairs, joined)
+        config.base_model_name_or_path = base
+        cache = examples and FeatureCache(
+            adapter, examples.select(range(min(len(examples), MAX_IMAGES))), processor, BATCH_SIZE, CACHE_GB
+        )
+        note = {"parents": [own.fingerprint for own in inputs], "combined": list(map(_record, inputs))}
+        blind = become_combination(adapter, config, sources, lineage, cache or None, note)
+
+    _warn_of_inputs(given, lineage, config)
+    _warn_of_classes(adapter, ledgers, joined, blind)
+    save_model(adapter, processor, output_dir)
+    return model, processor
+
+
+@contextmanager
+def _naming(location: str) -> Iterator[None]:
+    """With several adapters, an error must say which."""
+    try:
+        yield
+    except NHLoraError as error:
+        if location in str(error):
+            raise
+        raise NHLoraError(f"{location}: {error}") from error
+
+
+def _read(location: str) -> Stored:
+    with _naming(location):
+        folder, source = fetch_adapter(location)
+        require(not (folder / METHOD_CONFIG_NAME).exists(), "`combine` needs NH-LoRA adapters; this is another method")
+        snapshot = read_snapshot(folder)
+        config, config.state_source = snapshot.config, source
+        require(config.task_index and config.classes, "it has learnt no class")
+        require(
+            config.router == "centroid" and not HEADS[config.head].trains_rows,
+            f"its head is {config.head!r} and its router {config.router!r}. Only a head that is fitted from class "
+            "statistics, under the `centroid` router, can be combined; teach its classes to such an adapter",
+        )
+        state = source.get()
+        if state is None:
+            raise NHLoraError(f"it came without its {STATE_NAME}, which holds the class statistics; get a whole copy")
+        require(
+            state.log
+            and (state.log[-1]["fingerprint"], state.log[-1]["task"]) == (config.fingerprint, config.task_index),
+            f"its {STATE_NAME} belongs to another adapter; restore the file that was saved with this one",
+        )
+        return Stored(location, snapshot, saved_processor(folder), state.log)
+
+
+def _load(adapter: Adapter, stored: Stored) -> None:
+    with _naming(stored.location):
+        adapter.load(stored.snapshot)
+        read_state(adapter)
+
+
+def _ledger(lineage: Lineage, stored: Stored) -> Ledger:
+    return read_ledger(lineage, stored.fingerprint, stored.config.row_names, stored.location)
+
+
+def _require_alike(first: Stored, other: Stored) -> None:
+    def facts(own: Stored) -> dict[tuple[str, str], Any]:
+        found = {(part, key): getattr(own.config, key) for part, keys in STRUCTURE.items() for key in keys.split()}
+        found["adapted layers", "target_modules"] = sorted(own.config.target_modules)
+        fields = own.processor.to_dict().items()
+        return found | {("preprocessing", key): value for key, value in fields if key != "bit_depth"}
+
+    ours, theirs = facts(first), facts(other)
+    for part, key in ours | theirs:
+        values = ours.get((part, key)), theirs.get((part, key))
+        require(
+            values[0] == values[1],
+            f"{first.location} and {other.location} differ in their {part}: {key.replace('head_grid', 'prefix_grid')} "
+            f"is {values[0]!r:.80} in one and {values[1]!r:.80} in the other. Their features cannot be compared, so "
+            "teach the classes of one to the other, with `nhlora learn --adapter`",
+        )
+
+
+def _shared_processor(inputs: list[Stored]) -> Any:
+    """One that has met no 16-bit file has no bit depth, and agrees with any."""
+    depths = {depth: own for own in inputs if (depth := getattr(own.processor, "bit_depth", None))}
+    stated = shortlist([f"{depth} in {own.location}" for depth, own in depths.items()])
+    require(len(depths) < 2, f"the adapters differ in their preprocessing: bit_depth is {stated}; teach one again")
+    return next(iter(depths.values()), inputs[0]).processor
+
+
+def _find_sources(lineage: Lineage, inputs: list[Stored], offered: list[Stored]) -> list[tuple[Stored, int]]:
+    """Each adapter that the sum needs, with its count."""
+    found, places = [], [own.location for own in offered + inputs]
+    at_hand = [own for own in inputs + offered if own.fingerprint in lineage.entries]
+    for wanted, count in lineage.counts().items():
+        tasks = {own: entry["task"] for own, entry in lineage.entries.items() if lineage.unedited(own) == wanted}
+        stored = next((own for own in at_hand if own.fingerprint in tasks), None)
+        if stored is None:
+            location = find_ancestor(tasks, places)
+            if location is None:
+                heirs = shortlist([own.location for own in inputs if lineage.descends(own.fingerprint, wanted)])
+                wrong = f", and {shortlist([own.location for own in offered])} is not it" if offered else ""
+                raise NHLoraError(
+                    f"{heirs} share an ancestor, whose classes must count once: task {tasks[wanted]}, with fingerprint "
+                    f"{wanted}. It was not found{wrong}; give its folder or Hub tag with --parent"
+                )
+            stored = _read(location)
+        _require_alike(inputs[0], stored)
+        found.append((stored, count))
+    for own in offered:
+        # A run or a repository stands for its last task, which may be later than the ancestor that it holds.
+        related = any(entry["fingerprint"] in lineage.entries for entry in own.log)
+        require(related, f"{own.location} is no ancestor of these adapters; leave out that --parent")
+    return found
+
+
+def _record(stored: Stored) -> ParentRecord:
+    name = public_name(stored.location) if Path(stored.location).exists() else stored.location
+    return ParentRecord(name=name, task=stored.config.task_index, fingerprint=stored.fingerprint)
+
+
+def _warn_of_inputs(given: list[Stored], lineage: Lineage, config: NHLoraConfig) -> None:
+    for place, own in enumerate(given):
+        others = (other for n, other in enumerate(given) if n < place or other.fingerprint != own.fingerprint)
+        if heir := next((other for other in others if lineage.descends(other.fingerprint, own.fingerprint)), None):
+            logger.warning("%s adds nothing, as %s holds all that it learnt", own.location, heir.location)
+    chosen = config.options()
+    if differing := sorted(
+        {key for own in given for key, value in own.config.options().items() if value != chosen[key]}
+    ):
+        taken = shortlist([f"{key}={chosen[key]}" for key in differing])
+        logger.warning("the adapters' options differ, and the combination has %s", taken)
+    lessons = defaultdict(list)
+    for own, entry in lineage.entries.items():
+        if entry["data_fingerprint"] and not (entry.get("unlabeled") or entry.get("replace")):
+            lessons[(entry.get("held_back") or {}).get("round_fingerprint") or entry["data_fingerprint"]].append(own)
+    for first, *later in lessons.values():
+        if any(not any(_holds(lineage, own, first, again) for own in given) for again in later):
+            names = shortlist(lineage.entries[first]["classes"], MAX_PAIRS_SHOWN)
+            logger.warning("two adapters learnt the same images of %s, which now count twice", names)
+
+
+def _holds(lineage: Lineage, stored: Stored, *tasks: str) -> bool:
+    return all(lineage.descends(stored.fingerprint, task) for task in tasks)
+
+
+def _warn_of_classes(adapter: Adapter, ledgers: list[Ledger], joined: Ledger, blind: list[str]) -> None:
+    held = [{origin for row in ledger.rows for origin in row.origins} for ledger in ledgers]
+    holders = torch.tensor([[not row.origins.isdisjoint(own) for own in held] for row in joined.rows])
+    sides: dict[str, set[int]] = defaultdict(set)
+    for row, side in holders.nonzero().tolist():
+        sides[joined.rows[row].name].add(side)
+    warn_of_near_names(sides, [name for name, own in sides.items() if len(own) == len(ledgers)])
+    advice = "If they are one class, join them with `nhlora edit --merge`"
+    doubts = {
+        "these names differ by one letter": [(a, b) for a, b in _misspelt(sides) if sides[a].isdisjoint(sides[b])],
+        "these classes have different names, and nearly the same statistics": alike_classes(
+            read_known(adapter), holders
+        ),
+    }
+    for doubt, pairs in doubts.items():
+        if pairs:
+            logger.warning("%s: %s. %s", doubt, shortlist([f"{a!r} and {b!r}" for a, b in pairs]), advice)
+    if blind:
+        logger.warning(
+            "slots were averaged, and no inherited class shows how that moves %s. Give --images, a few hundred without "
+            "labels, and check the result with `nhlora evaluate`",
+            shortlist(blind, MAX_PAIRS_SHOWN),
+        )
+
+
+def _misspelt(names: Iterable[str]) -> list[tuple[str, str]]:
+    """Such as yogurt and yoghurt, or a plural. A digit more is another product."""
+    folded = {name.casefold(): name for name in names}
+    shortened = (
+        (own[:place] + own[place + 1 :], name)
+        for own, name in folded.items()
+        if len(own) in MISSPELT
+        for place, letter in enumerate(own)
+        if letter.isalpha()
+    )
+    return list(dict.fromkeys((folded[short], name) for short, name in shortened if short in folded))

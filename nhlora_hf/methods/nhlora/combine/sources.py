@@ -1,0 +1,49 @@
+"""An adapter as combining sees it: its weights, its statistics, and how often it counts."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from nhlora_hf.methods.nhlora.combine.classes import TAUGHT, Ledger
+from nhlora_hf.methods.nhlora.state import LearningState, read_state
+from nhlora_hf.tuner.adapter import Adapter, Snapshot
+from nhlora_hf.tuner.bank import BankValues
+
+
+@dataclass(eq=False)
+class Source:
+    """One with a positive `count` is a side. The others are ancestors, which take out what the sides hold twice."""
+
+    fingerprint: str  # before any last edits
+    count: int
+    snapshot: Snapshot
+    state: LearningState
+    banks: list[BankValues]
+    variances: list[Tensor]  # of each block's router
+    rows: Tensor  # where each of its rows goes in the combination; -1 if it is retired
+    lessons: list[Hashable]  # for each row: the same in two sources if the same images made it
+
+    @classmethod
+    def read(cls, adapter: Adapter, fingerprint: str, count: int, own: Ledger, combined: Ledger) -> Self:
+        places = {origin: place for place, row in enumerate(combined.rows) for origin in row.origins}
+        lessons: list[Hashable] = [
+            (row.origins, frozenset(c.by for origin in row.origins for c in own.claims[origin] if c.kind == TAUGHT))
+            for row in own.rows
+        ]
+        return cls(
+            fingerprint,
+            count,
+            adapter.take_snapshot(),
+            read_state(adapter),
+            [bank.read() for bank in adapter.banks],
+            [bank.routes.variance.clone() for bank in adapter.banks],
+            torch.tensor([places.get(min(row.origins), -1) for row in own.rows], device=adapter.device),
+            lessons,
+        )
+
+    @property
+    def is_side(self) -> bool:
+        return self.count > 0
