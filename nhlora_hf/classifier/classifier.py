@@ -1,7 +1,7 @@
 """`Classifier`: a published adapter with its backbone and preprocessing, for people with folders of photos."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
@@ -12,6 +12,7 @@ from peft import PeftModel, get_peft_model
 
 from nhlora_hf.backbones.loading import load_backbone, whole_image_processor
 from nhlora_hf.classifier import learning
+from nhlora_hf.classifier.combining import combine
 from nhlora_hf.classifier.evaluating import evaluation
 from nhlora_hf.classifier.findings import announce, findings, warn_of_near_names
 from nhlora_hf.classifier.inspection import inspection
@@ -87,6 +88,34 @@ class Classifier:
             base_model: Where the backbone is now, if it has moved.
         """
         return cls.load(adapter, base_model=base_model)
+
+    @classmethod
+    def combine(
+        cls,
+        adapters: Sequence[str | Path],
+        output_dir: str | Path,
+        *,
+        parent: str | Path | Sequence[str | Path] | None = None,
+        images: Data | None = None,
+        image_column: str | None = None,
+        skip_unreadable: bool = False,
+        base_model: str | None = None,
+    ) -> Self:
+        """Make one adapter from several, and save it. Classes that look like one are logged as warnings.
+
+        Args:
+            adapters: Two or more, each as for `load`. They are not changed, and their order does not matter.
+            output_dir: A new or empty folder.
+            parent: A common ancestor, or several. Needed only if one is not found.
+            images: Images of any of the adapters' classes, which show how the features move. No label is read, and
+                none is stored.
+            image_column: Needed when more than one column fits.
+            skip_unreadable: Name damaged images and go on.
+            base_model: Where the backbone is now, if it has moved.
+        """
+        parents = [parent] if isinstance(parent, str | Path) else parent or []
+        folder, base = Path(expand_home(output_dir)), base_model and expand_home(base_model)
+        return cls(*combine(adapters, folder, parents, images, image_column, skip_unreadable, base))
 
     @property
     def classes(self) -> list[str]:

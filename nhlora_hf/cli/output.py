@@ -118,6 +118,8 @@ def what_changed(entry: dict[str, Any]) -> str:
         changes = [f"renamed {old} to {new}" for old, new in edit["rename"].items()]
         changes += [f"merged {old} into {new}" for old, new in edit["merge"].items()]
         return shortlist(changes + [f"retired {name}" for name in edit["retire"]])
+    if parents := entry.get("combined"):
+        return "combined " + shortlist([f"{parent['name']} ({parent['fingerprint']})" for parent in parents])
     if entry.get("unlabeled"):
         return "adapted the known classes to images without labels"
     return f"{'replaced' if entry.get('replace') else 'learnt'} {shortlist(entry['classes'])}"

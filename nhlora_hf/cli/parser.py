@@ -99,6 +99,15 @@ def make_parser() -> argparse.ArgumentParser:
     sub.add_argument("--merge", nargs=2, action="append", default=[], metavar=("CLASS", "INTO"))
     sub.add_argument("--retire", nargs="+", action="extend", default=[], metavar="CLASS")
 
+    sub = command("combine:combine", "make one adapter from several that grew apart")
+    sub.add_argument("adapters", nargs="+", metavar="adapter", help=f"two or more, each {ADAPTER}")
+    sub.add_argument("--output_dir", type=_path, required=True, help="a new or empty folder")
+    sub.add_argument("--parent", action="append", default=[], help="a common ancestor, if it is not found; may repeat")
+    sub.add_argument("--images", type=expand_home, help="unlabelled images that show how features move; none is stored")
+    sub.add_argument("--image_column", help="needed when more than one column of a sheet or table fits")
+    skipping(sub)
+    sub.add_argument("--base_model", help="where the adapters' backbone is, if it has moved")
+
     sub = command("own_images:export", "write one ONNX model, with its class names and preprocessing", adapter=True)
     sub.add_argument("--output_dir", type=_path, required=True, help="a new or empty folder")
     rate(sub, "set the output `rejected`")
