@@ -114,11 +114,10 @@ def combine(
         pairs = [(own.config, ledger) for own, ledger in zip(inputs, ledgers, strict=True)]
         config = combined_config(sources[0].snapshot.config, pairs, joined)
         config.base_model_name_or_path = base
-        cache = examples and FeatureCache(
-            adapter, examples.select(range(min(len(examples), MAX_IMAGES))), processor, BATCH_SIZE, CACHE_GB
-        )
+        sample = examples.select(range(min(len(examples), MAX_IMAGES))) if examples else None
+        cache = FeatureCache(adapter, sample, processor, BATCH_SIZE, CACHE_GB) if sample else None
         note = {"parents": [own.fingerprint for own in inputs], "combined": list(map(_record, inputs))}
-        blind = become_combination(adapter, config, sources, lineage, cache or None, note)
+        blind = become_combination(adapter, config, sources, lineage, cache, note)
 
     _warn_of_inputs(given, lineage, config)
     _warn_of_classes(adapter, ledgers, joined, blind)
@@ -239,9 +238,9 @@ def _warn_of_inputs(given: list[Stored], lineage: Lineage, config: NHLoraConfig)
         taken = shortlist([f"{key}={chosen[key]}" for key in differing])
         logger.warning("the adapters' options differ, and the combination has %s", taken)
     lessons = defaultdict(list)
-    for own, entry in lineage.entries.items():
+    for task, entry in lineage.entries.items():
         if entry["data_fingerprint"] and not (entry.get("unlabeled") or entry.get("replace")):
-            lessons[(entry.get("held_back") or {}).get("round_fingerprint") or entry["data_fingerprint"]].append(own)
+            lessons[(entry.get("held_back") or {}).get("round_fingerprint") or entry["data_fingerprint"]].append(task)
     for first, *later in lessons.values():
         if any(not any(_holds(lineage, own, first, again) for own in given) for again in later):
             names = shortlist(lineage.entries[first]["classes"], MAX_PAIRS_SHOWN)

@@ -17,7 +17,8 @@ def alike_classes(known: Known, holders: Tensor) -> list[tuple[str, str]]:
     doubtful = (~holders.all(dim=1)).nonzero().flatten()
     if not len(doubtful):
         return []
-    means, nearest = known.whiten(statistics.means[:0])[1], {}
+    means = known.whiten(statistics.means[:0])[1]
+    nearest: dict[int, int] = {}
     for rows in doubtful.split(CHUNK):
         # In units of the means' noise, or a class of few images would be far from everything.
         distances = torch.cdist(means[rows], means).square() / (1 / counts[rows, None] + 1 / counts)

@@ -12,7 +12,7 @@ from nhlora_hf.methods.nhlora.combine.lineage import Lineage
 from nhlora_hf.methods.nhlora.combine.movement import Points, follow, is_moved
 from nhlora_hf.methods.nhlora.combine.pooling import Pool
 from nhlora_hf.methods.nhlora.combine.slots import CombinedBlock, combine_blocks, same_tensors
-from nhlora_hf.methods.nhlora.combine.sources import Source
+from nhlora_hf.methods.nhlora.combine.sources import Source, with_a_slot
 from nhlora_hf.methods.nhlora.sensing import encode_sample
 from nhlora_hf.methods.nhlora.state import BlockState, LearningState, commit_state
 from nhlora_hf.tuner.adapter import Adapter
@@ -117,7 +117,7 @@ def _watch(
         routing = [
             bank.routes.weights(pooled) for bank, pooled in zip(adapter.banks, own.pooled.unbind(1), strict=True)
         ]
-        points[source] = Points(own.features, (after - own.features)[:, :adapted], routing)
+        points[source] = Points(own.features, (after - own.features)[:, :adapted], list(map(with_a_slot, routing)))
     return points
 
 

@@ -108,8 +108,11 @@ def _combine_block(sources: list[Source], groups: list[list[Slot]], block: int, 
     # Cores that differ cannot both reach every image. A core adds to each of its own slots, so it moves into them.
     folds = not all(same_tensors(_core(side.banks[block]), _core(lead)) for side in sides)
     core = [(a, b * (not folds)) for a, b in lead.core]
-    places = {s: lead.gate.new_zeros(len(s.banks[block].slots), len(groups)) for s in sources}
-    pulls = {s: lead.gate.new_zeros(len(s.banks[block].slots), len(sources)) for s in sources}
+    ways = {source: source.state.blocks[block].routing.shape[1] for source in sources}
+    places = {source: lead.gate.new_zeros(count, len(groups)) for source, count in ways.items()}
+    pulls = {source: lead.gate.new_zeros(count, len(sources)) for source, count in ways.items()}
+    if not groups:
+        return CombinedBlock(lead, sources[0].variances[block], [], 0.0, places, pulls)
 
     def weights(slot: Slot) -> list[Tensor]:
         bank = slot.source.banks[block]
@@ -121,10 +124,11 @@ def _combine_block(sources: list[Source], groups: list[list[Slot]], block: int, 
         images = sum(slot.inputs(block).images for slot in changed)
         shares = {slot: slot.inputs(block).images / images for slot in changed}
         updates.append(_average(shares, block, folds, config.r_max))
-        for slot in group:
+        slotless = [Slot(source, 0) for source in sources if place == 0 and not source.banks[block].slots]
+        for slot in group + slotless:
             places[slot.source][slot.number, place] = 1
             for other, share in shares.items():
-                if not same_tensors(weights(slot), weights(other)):
+                if slot in slotless or not same_tensors(weights(slot), weights(other)):
                     pulls[slot.source][slot.number, sources.index(other.source)] += share
 
     inputs = [_pooled_inputs(group, block) for group in groups]

@@ -33,11 +33,14 @@ class Source:
             (row.origins, frozenset(c.by for origin in row.origins for c in own.claims[origin] if c.kind == TAUGHT))
             for row in own.rows
         ]
+        state = read_state(adapter)
+        for block in state.blocks:
+            block.routing = with_a_slot(block.routing)
         return cls(
             fingerprint,
             count,
             adapter.take_snapshot(),
-            read_state(adapter),
+            state,
             [bank.read() for bank in adapter.banks],
             [bank.routes.variance.clone() for bank in adapter.banks],
             torch.tensor([places.get(min(row.origins), -1) for row in own.rows], device=adapter.device),
@@ -47,3 +50,8 @@ class Source:
     @property
     def is_side(self) -> bool:
         return self.count > 0
+
+
+def with_a_slot(routing: Tensor) -> Tensor:
+    """Under the planner, an adapter has no slot until it trains. All its images then count as going one way."""
+    return routing if routing.shape[1] else routing.new_ones(len(routing), 1)
