@@ -17,6 +17,7 @@ GUIDES = {
     "accelerate-loop": ("adapter", 4),
     "architecture": ("centred", 4),
     "baselines": ("runs/gains", 4),
+    "combine": ("user/products@task-003", 8),
     "configuration": ("runs/python", 4),
     "crashes": ("v1", 4),
     "experiments": ("runs/no-router", 4),
@@ -44,6 +45,7 @@ def desk(tmp_path, monkeypatch):
     old, new = ["cat", "dog", "fox", "owl"], ["hare", "lynx"]
     tiny.write_folder(tmp_path / "photos", old)
     tiny.write_folder(tmp_path / "new-photos", new)
+    tiny.write_folder(tmp_path / "other-photos", ["mole", "vole"])
     tiny.write_folder(tmp_path / "checks", new, 2, "test")
     tiny.write_folder(tmp_path / "checks", old[:1], 1)
     tiny.write_folder(tmp_path / "new-camera", ["cat'", "dog'"])

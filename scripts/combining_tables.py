@@ -1,0 +1,41 @@
+"""The tables of docs/combine.md, from what measure_combining.py printed."""
+
+import json
+from statistics import fmean
+from typing import Any
+
+from comparisons import ROOT
+
+Table = list[list[str]]
+WAYS = {
+    "in_turn": "one adapter that learnt the tasks in turn",
+    "combined": "`combine`",
+    "with_images": "`combine --images`, 200 of the training images",
+    "averaged_and_refitted": "`combine`, without following the means",
+    "averaged": "averaged weights under both heads; the higher score",
+    "higher_score": "both adapters; the higher score",
+}
+
+
+def _fields(kind: str) -> dict[str, Any]:
+    return json.loads((ROOT / "results/combining.json").read_bytes())[kind]
+
+
+def siblings() -> Table:
+    fields = _fields("siblings")
+    table = [["Accuracy, %", *(f"`{name}` ({own['images']} images)" for name, own in fields.items()), "mean"]]
+    for key, title in WAYS.items():
+        shares = [own[key] for own in fields.values()]
+        table.append([title, *(f"{100 * share:.1f}" for share in [*shares, fmean(shares)])])
+    return table
+
+
+def strangers() -> Table:
+    rows = [
+        [f"`{name}` ({own['images']} images)", *(f"{100 * own[key]:.1f}" for key in ("alone", "combined"))]
+        for name, own in _fields("strangers").items()
+    ]
+    return [["Accuracy, %", "alone, over its own classes", "combined, over the classes of both"], *rows]
+
+
+TABLES = [siblings, strangers]
