@@ -6,11 +6,12 @@ from collections import Counter
 from statistics import fmean
 from typing import Any
 
+import combining_tables
 import comparisons
 import review_tables
 from comparisons import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "docs/results.md", ROOT / "docs/performance.md"]
+PAGES = [ROOT / "README.md", ROOT / "docs/results.md", ROOT / "docs/performance.md", ROOT / "docs/combine.md"]
 Table = list[list[str]]
 
 VARIANTS = {"frozen": "frozen backbone, same head", "nhlora": "`nhlora`"}
@@ -152,6 +153,7 @@ TABLES: dict[str, Any] = {
         *(decisions, loader, many_images, many_tasks, metrics, rejection, speed, unlabeled, year),
         *(fields, old_classes, poolings, trainers),
         *review_tables.TABLES,
+        *combining_tables.TABLES,
         *(comparisons.ablations, comparisons.comparison, comparisons.costs, comparisons.lengths),
         *(comparisons.over_tasks, comparisons.probed, comparisons.structures),
     ]
