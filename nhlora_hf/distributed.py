@@ -1,6 +1,8 @@
 """The few collectives that learning needs. With one process they do nothing."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from itertools import count, islice
 from typing import Any, TypeVar
 
 import torch
@@ -8,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 T = TypeVar("T")
+GATHERED_AT_ONCE = 32
 
 
 def world_size() -> int:
@@ -16,6 +19,25 @@ def world_size() -> int:
 
 def rank() -> int:
     return dist.get_rank() if world_size() > 1 else 0
+
+
+def join_launched_processes() -> None:
+    """Under `accelerate launch` or `torchrun`, for work that has no trainer to do so. Only objects will travel."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ and not dist.is_initialized():
+        dist.init_process_group("gloo")
+
+
+def interleave(own: Iterator[T]) -> Iterator[T]:
+    """Every process gets all items in order, where each gives those at `rank()::world_size()`."""
+    if world_size() == 1:
+        yield from own
+        return
+    for turn in count(1):
+        parts: list[Any] = [None] * world_size()
+        dist.all_gather_object(parts, list(islice(own, min(turn, GATHERED_AT_ONCE))))
+        if not parts[0]:
+            return
+        yield from (part[index] for index in range(len(parts[0])) for part in parts if index < len(part))
 
 
 def sum_over_processes(*tensors: Tensor) -> None:

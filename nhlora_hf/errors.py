@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from importlib.util import find_spec
 
 MAX_QUOTED = 400  # characters of one name, path or borrowed message
 
@@ -26,6 +27,11 @@ def require_known(names: Iterable[str], known: Collection[str], kind: str, endin
             close = get_close_matches(str(name), known, n=1) or [key for key in known if name in key.split("_")]
             hint = f"did you mean {close[0]!r}?" if close else f"choose from {shortlist(known)}"
             raise NHLoraError(f"unknown {kind} {shorten(repr(name))}; {hint}{ending}")
+
+
+def require_extra(purpose: str, *modules: str) -> None:
+    missing = shortlist([name for name in modules if find_spec(name) is None])
+    require(not missing, f"{purpose} needs {missing}; install this package with its extra, as nhlora-hf[serve]")
 
 
 @contextmanager

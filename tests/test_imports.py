@@ -5,6 +5,7 @@ import sys
 import pytest
 
 import nhlora_hf
+from tests.support import tiny
 from tests.support.processes import succeed
 
 LAZY_START = """
@@ -15,10 +16,14 @@ from nhlora_hf.cli.main import main
 def loaded(names):
     return sorted(set(names.split()) & set(sys.modules))
 
-for words in (["--help"], ["learn", "--help"], ["predict", "--no_such_flag"]):
+for words in (["--help"], ["learn", "--seed", "1", "--help"], ["learn", "--output_dir", "v1"], ["serve", "--no"]):
     with contextlib.suppress(SystemExit):
         main(words)
 assert not (heavy := loaded("torch peft transformers datasets numpy")), heavy
+
+assert main(["predict", *sys.argv[1:]]) == 0
+training = "datasets pandas transformers.trainer nhlora_hf.trainer nhlora_hf.methods.baselines onnxscript"
+assert not (unused := loaded(training)), unused
 
 from PIL import Image
 from transformers import pipeline
@@ -39,8 +44,9 @@ assert PEFT_TYPE_TO_CONFIG_MAPPING["NHLORA"] is NHLoraConfig
 """
 
 
-def test_help_loads_nothing_heavy_and_a_later_peft_knows_the_tuner(run):
-    assert "usage: nhlora learn" in succeed(sys.executable, "-c", LAZY_START, run / "task-003")
+def test_help_loads_nothing_heavy_and_a_later_peft_knows_the_tuner(run, tmp_path):
+    photos = tiny.write_folder(tmp_path, ["red 0"], 1)
+    assert "usage: nhlora learn" in succeed(sys.executable, "-c", LAZY_START, run / "task-003", photos)
 
 
 def test_the_tuner_is_registered_when_our_own_module_imports_peft():

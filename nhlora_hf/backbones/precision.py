@@ -1,19 +1,99 @@
-"""A backbone whose linear layers multiply in bfloat16. All between them stays in float32."""
+"""A backbone whose linear layers multiply in bfloat16 or int8. All between them, and every adapter, stays float32."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from nhlora_hf.backbones.base import Backbone
 from nhlora_hf.backbones.registry import backbone_of
+from nhlora_hf.defaults import PRECISIONS
+from nhlora_hf.errors import require, require_known
+
+MIN_WIDTH = 192  # ViT-Tiny's. In a narrower backbone there is little to multiply, and as much to cast
+LEVELS = 127
+logger = logging.getLogger(__name__)
+
+
+def fast_precisions(device: torch.device) -> list[str]:
+    """Those that the device has units for, the best first. Emulated, either is slower than float32."""
+    if device.type == "cuda":
+        return ["bfloat16"] if torch.cuda.is_bf16_supported(including_emulation=False) else []
+    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return []
+    units = torch.cpu.get_capabilities()
+    return [name for name, unit in [("bfloat16", "avx512_bf16"), ("int8", "avx512_vnni")] if units.get(unit)]
+
+
+def chosen_precision(asked: str, device: torch.device, width: int, learning: bool = False) -> str:
+    """What `asked` comes to, for a backbone of this width."""
+    require_known([asked], PRECISIONS, "precision")
+    require(asked != "int8" or not learning, "int8 cannot learn; choose float32, bfloat16 or auto")
+    require(asked != "int8" or device.type == "cpu", "int8 runs only on the CPU; choose float32, bfloat16 or auto")
+    fast = [name for name in fast_precisions(device) if name != "int8" or not learning]
+    if asked == "auto":
+        return fast[0] if fast and width >= MIN_WIDTH else "float32"
+    if asked not in ("float32", *fast):
+        logger.warning("torch finds no %s units on this device, so float32 would probably be faster", asked)
+    return asked
+
+
+class Precision:
+    """Switches a backbone's frozen layers. It keeps their float32 weights, so that the way back loses nothing."""
+
+    def __init__(self, backbone: Backbone) -> None:
+        self.backbone, self.name, self._undo = backbone, "float32", ExitStack()
+
+    def set(self, name: str) -> None:
+        if name == self.name:
+            return
+        self._undo.close()
+        self.name = name
+        for path, layer in _linear_layers(self.backbone):
+            if name == "bfloat16":
+                self._undo.callback(_restore, layer, [weight.data.cpu() for weight in layer.parameters()])
+                for hook in _in_bfloat16(path, layer):
+                    self._undo.callback(hook.remove)
+            elif name == "int8":
+                _in_int8(layer)
+                for attribute in ("levels", "steps", "forward"):
+                    self._undo.callback(delattr, layer, attribute)
+
+    @contextmanager
+    def using(self, name: str) -> Iterator[None]:
+        before = self.name
+        try:
+            self.set(name)
+            yield
+        finally:
+            self.set(before)
 
 
 def multiply_in_bfloat16(model: Any) -> None:
-    """Autocast would cast each frozen weight at every step, and a CPU's bfloat16 attention has a slow backward pass."""
-    for name, layer in backbone_of(model).blocks.named_modules():
-        if isinstance(layer, nn.Linear):
-            layer.bfloat16().register_forward_pre_hook(_narrow)
-            if not name.endswith("fc1"):  # its output is the widest, and only passes to the next linear layer
-                layer.register_forward_hook(_widen)
+    """For good. Autocast would cast each weight at every step, and a CPU's bfloat16 attention is slow backwards."""
+    for path, layer in _linear_layers(backbone_of(model)):
+        _in_bfloat16(path, layer)
+
+
+def _linear_layers(backbone: Backbone) -> list[tuple[str, nn.Linear]]:
+    layers = [(path, layer) for path, layer in backbone.blocks.named_modules() if isinstance(layer, nn.Linear)]
+    return [(path, layer) for path, layer in layers if layer.weight.dtype == torch.float32]
+
+
+def _in_bfloat16(path: str, layer: nn.Linear) -> list[Any]:
+    hooks = [layer.bfloat16().register_forward_pre_hook(_narrow)]
+    if not path.removesuffix(".base_layer").endswith("fc1"):  # its output is the widest, and only passes to fc2
+        hooks.append(layer.register_forward_hook(_widen))
+    return hooks
+
+
+def _restore(layer: nn.Linear, originals: list[Tensor]) -> None:
+    for weight, original in zip(layer.parameters(), originals, strict=True):
+        weight.data = original.to(weight.device)
 
 
 def _narrow(layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
@@ -22,3 +102,31 @@ def _narrow(layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
 
 def _widen(layer: nn.Module, inputs: tuple[Tensor], outputs: Tensor) -> Tensor:
     return outputs.float()
+
+
+def _in_int8(layer: Any) -> None:
+    weight = layer.weight.detach().T
+    steps = weight.abs().amax(dim=0).clamp_min(1e-12) / LEVELS
+    layer.register_buffer("levels", (weight / steps).round().to(torch.int8).contiguous(), persistent=False)
+    layer.register_buffer("steps", steps, persistent=False)
+    layer.forward = partial(_multiply_in_int8, layer)
+
+
+def _multiply_in_int8(layer: Any, inputs: Tensor) -> Tensor:
+    """Each token has a scale of its own. The usual dynamic quantisation shares one across the batch."""
+    steps = inputs.abs().amax(dim=-1, keepdim=True).clamp_min(1e-12) / LEVELS
+    if torch.onnx.is_in_onnx_export():
+        products = _onnx_products(inputs / steps, layer.levels)
+    else:
+        levels = (inputs / steps).round_().to(torch.int8)
+        products = torch._int_mm(levels.flatten(0, -2), layer.levels).unflatten(0, inputs.shape[:-1])
+    outputs = products.float() * layer.steps * steps
+    return outputs if layer.bias is None else outputs + layer.bias
+
+
+def _onnx_products(inputs: Tensor, levels: Tensor) -> Tensor:
+    """Both sides are unsigned: with signed weights, ONNX Runtime's sums saturate on a CPU without VNNI."""
+    symbolic, zero = torch.onnx.ops.symbolic, torch.tensor(128, dtype=torch.uint8)
+    rounded = symbolic("QuantizeLinear", (inputs, torch.tensor(1.0), zero), dtype=torch.uint8, shape=inputs.shape)
+    weights, shape = (levels.int() + 128).to(torch.uint8), (*inputs.shape[:-1], levels.shape[1])
+    return symbolic("MatMulInteger", (rounded, weights, zero, zero), dtype=torch.int32, shape=shape)

@@ -1,44 +1,39 @@
-"""`Classifier`: a published adapter with its backbone and preprocessing, for people with folders of photos."""
+"""`Classifier`: a published adapter with its backbone and preprocessing, for people with folders of photos.
+
+What only learning, evaluating, reviewing or exporting needs is imported there, so that prediction starts sooner.
+"""
 
 import logging
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
-import datasets
 import numpy as np
 import torch
 from peft import PeftModel, get_peft_model
 
 from nhlora_hf.backbones.loading import load_backbone, whole_image_processor
-from nhlora_hf.classifier import learning
-from nhlora_hf.classifier.combining import combine
-from nhlora_hf.classifier.evaluating import evaluation
-from nhlora_hf.classifier.findings import announce, findings, warn_of_near_names
-from nhlora_hf.classifier.inspection import inspection
+from nhlora_hf.backbones.precision import Precision, chosen_precision
+from nhlora_hf.classifier.findings import announce, announce_precision, findings, warn_of_near_names
 from nhlora_hf.classifier.loading import load_model
-from nhlora_hf.classifier.predicting import Images, Prediction, embeddings, opened, pixel_batches, predictions
-from nhlora_hf.classifier.reviewing import MAX_IMAGES, review
-from nhlora_hf.classifier.round_check import RoundCheck
-from nhlora_hf.data.bit_depth import with_bit_depth
+from nhlora_hf.classifier.predicting import Images, Prediction, embeddings, named, pixel_batches, predictions
+from nhlora_hf.data.lazy import datasets
 from nhlora_hf.data.preprocessing import require_rgb
 from nhlora_hf.data.sources import load_examples
 from nhlora_hf.data.splits import Reading
 from nhlora_hf.data.streams import EVALUATED, Task
-from nhlora_hf.defaults import DEFAULT_BASE
+from nhlora_hf.defaults import DEFAULT_BASE, MAX_REVIEWED
 from nhlora_hf.distributed import on_main_process
 from nhlora_hf.errors import require
 from nhlora_hf.methods.base import Method
-from nhlora_hf.methods.nhlora.editing import edit_classes
 from nhlora_hf.methods.open_task import method_of
-from nhlora_hf.serving.export import export
 from nhlora_hf.storage.delivery import require_writable
 from nhlora_hf.storage.folder import save_model, saved_processor
 from nhlora_hf.text import expand_home
 from nhlora_hf.tuner.adapter import Adapter
 from nhlora_hf.tuner.config import NHLoraConfig
 
-Data: TypeAlias = str | Path | datasets.Dataset | Iterable[Any]
+Data: TypeAlias = "str | Path | datasets.Dataset | Iterable[Any]"
 logger = logging.getLogger(__name__)
 
 
@@ -52,6 +47,7 @@ class Classifier:
 
     def __init__(self, model: PeftModel | Method, processor: Any) -> None:
         self.model, self.processor = model.eval(), processor
+        self._lowered: Precision | None = None
 
     @classmethod
     def create(
@@ -96,7 +92,7 @@ class Classifier:
         output_dir: str | Path,
         *,
         parent: str | Path | Sequence[str | Path] | None = None,
-        images: Data | None = None,
+        images: "Data | None" = None,
         image_column: str | None = None,
         skip_unreadable: bool = False,
         base_model: str | None = None,
@@ -113,6 +109,8 @@ class Classifier:
             skip_unreadable: Name damaged images and go on.
             base_model: Where the backbone is now, if it has moved.
         """
+        from nhlora_hf.classifier.combining import combine
+
         parents = [parent] if isinstance(parent, str | Path) else parent or []
         folder, base = Path(expand_home(output_dir)), base_model and expand_home(base_model)
         return cls(*combine(adapters, folder, parents, images, image_column, skip_unreadable, base))
@@ -126,13 +124,28 @@ class Classifier:
         require(not isinstance(self.model, Method), f"`{purpose}` needs an NH-LoRA adapter, and this is another method")
         return Adapter(self.model)
 
-    def to(self, device: str | torch.device) -> Self:
-        """Move the model.
+    @property
+    def _precision(self) -> Precision:
+        self._lowered = self._lowered or Precision(method_of(self.model).backbone)
+        return self._lowered
+
+    @property
+    def precision(self) -> str:
+        """The one in which it predicts: `float32`, unless `to` was given another."""
+        return self._lowered.name if self._lowered else "float32"
+
+    def to(self, device: str | torch.device, *, precision: str = "float32") -> Self:
+        """Move the model, and choose the precision of `predict`, `embed` and `evaluate` there.
 
         Args:
             device: As for torch.
+            precision: `float32`, `bfloat16`, `int8`, or `auto` for the fastest that the device has units for. Only the
+                backbone's linear layers change, and going back to `float32` loses nothing.
         """
+        chosen = chosen_precision(precision, torch.device(device), self._precision.backbone.width)
+        self._precision.set("float32")
         self.model.to(device)
+        self._precision.set(chosen)
         return self
 
     def save(self, output_dir: str | Path) -> None:
@@ -151,14 +164,32 @@ class Classifier:
         """
         self.save(save_directory)
 
-    def export(self, output_dir: str | Path, *, reject_rate: float | None = None) -> None:
-        """Write one ONNX model, with the class names and the preprocessing beside it.
+    def export(
+        self,
+        output_dir: str | Path,
+        *,
+        reject_rate: float | None = None,
+        precision: str = "float32",
+        check_on: "Images | None" = None,
+    ) -> dict[str, Any]:
+        """Write one ONNX model, with the class names, the preprocessing and a `handler.py` that runs it.
 
         Args:
             output_dir: A new or empty folder.
             reject_rate: The share of known images that its output `rejected` marks. By default the adapter's.
+            precision: `float32` or `int8`.
+            check_on: Images, as for `predict`, on which to compare the exported model with this one in float32.
+
+        Returns:
+            The model's size in `bytes`. With `check_on`, also the number of `images`, the share with the same label
+            as `agreement`, and the `largest_change` of any probability.
         """
-        export(self._adapter("export"), self.processor, Path(expand_home(output_dir)), reject_rate)
+        from nhlora_hf.serving.export import export
+
+        adapter, folder = self._adapter("export"), Path(expand_home(output_dir))
+        batches = None if check_on is None else pixel_batches(self.processor, named(check_on, None), adapter.device)
+        with self._precision.using("float32"):
+            return export(adapter, self.processor, folder, reject_rate, precision, batches)
 
     def learn(
         self,
@@ -169,11 +200,12 @@ class Classifier:
         unlabeled: bool = False,
         hold_back: bool = True,
         drop_suspects: bool = False,
-        rehearse: Data | None = None,
+        rehearse: "Data | None" = None,
         skip_unreadable: bool = False,
         image_column: str | None = None,
         label_column: str | None = None,
         bit_depth: int | None = None,
+        precision: str | None = None,
         dry_run: bool = False,
         **training: Any,
     ) -> dict[str, Any]:
@@ -194,6 +226,7 @@ class Classifier:
             image_column: Needed when more than one column fits.
             label_column: Likewise.
             bit_depth: The bits that 16-bit files use. By default it is found from the first round's images.
+            precision: `float32`, `bfloat16` or `auto`. By default `auto`, but `float32` for an adapter of format 1.
             dry_run: Stop before training, and write nothing.
             **training: Any of `ContinualArguments`.
 
@@ -201,9 +234,13 @@ class Classifier:
             The round's entry in the log, with its `suspects` and the old classes `at_risk`. From a dry run, the
             `split` and each class's `images` and whether it is `new`.
         """
+        from nhlora_hf.classifier import learning
+        from nhlora_hf.classifier.round_check import RoundCheck
+
         adapter = self._adapter("learn")
         folder = Path(expand_home(output_dir))
         args = learning.round_arguments(folder, training)
+        precision = learning.round_precision(adapter, precision, args)
         finished = learning.finished_round(folder) if args.resume else None
         if finished is None:
             on_main_process(lambda: require_writable(folder))
@@ -224,10 +261,10 @@ class Classifier:
         else:
             announce(found)
             learning.warn_of_doubts(self.model, task, args.seed)
-            began_without = args.resume and learning.began_without_bit_depth(args.output_dir)
-            processor = with_bit_depth(self.processor, [examples], bit_depth, first and not began_without)
+            processor = learning.round_processor(self.processor, [examples], bit_depth, first, args)
         check = RoundCheck(adapter, processor, task)
-        task = check.drop_suspects() if drop_suspects else task
+        with self._precision.using("float32"):
+            task = check.drop_suspects() if drop_suspects else task
         if finished is not None:
             learning.require_same_round(self.model, self.processor, task, finished, folder, args.seed, bit_depth)
         if dry_run:
@@ -235,7 +272,9 @@ class Classifier:
         if finished is not None:
             learning.take_up(self.model, finished, args)
         else:
-            with learning.learning_round(self.model, check, folder, hold_back, args) as train:
+            announce_precision(precision)
+            in_round = learning.learning_round(self.model, check, folder, hold_back, precision, args)
+            with self._precision.using(precision), in_round as train:
                 train()
         self.processor = processor
         return Adapter(self.model).state.log[-1] | check.findings()
@@ -258,7 +297,7 @@ class Classifier:
             reject_rate: Reject so that this share of known images goes too: where `novelty` is above 1 less this.
             image_column: Needed when more than one column of a data set fits.
         """
-        batches = pixel_batches(self.processor, opened(images, image_column))
+        batches = pixel_batches(self.processor, named(images, image_column), self.model.device)
         return list(predictions(self.model, batches, top_k, reject, reject_rate))
 
     def embed(self, images: Images, *, image_column: str | None = None) -> np.ndarray:
@@ -268,7 +307,7 @@ class Classifier:
             images: As for `predict`.
             image_column: Needed when more than one column of a data set fits.
         """
-        return embeddings(self.model, pixel_batches(self.processor, opened(images, image_column)))
+        return embeddings(self.model, pixel_batches(self.processor, named(images, image_column), self.model.device))
 
     def evaluate(
         self,
@@ -296,6 +335,8 @@ class Classifier:
             image_column: Needed when more than one column fits.
             label_column: Likewise.
         """
+        from nhlora_hf.classifier.evaluating import evaluation
+
         require(min_recall is None or 0 <= min_recall <= 1, "min_recall is a fraction between 0 and 1, such as 0.8")
         splits = [split] if split else EVALUATED
         examples = load_examples(data, splits, image_column, label_column, skip_unreadable, scored_as=self.classes)
@@ -310,7 +351,7 @@ class Classifier:
         output_dir: str | Path,
         *,
         unlabeled: bool = False,
-        max_images: int = MAX_IMAGES,
+        max_images: int = MAX_REVIEWED,
         split: str | None = None,
         skip_unreadable: bool = False,
         image_column: str | None = None,
@@ -328,9 +369,12 @@ class Classifier:
             image_column: Needed when more than one column fits.
             label_column: Likewise.
         """
+        from nhlora_hf.classifier.reviewing import review
+
         reading = Reading(image_column, label_column, skip_unreadable, unlabeled, scored_as=self.classes)
         splits, folder = [split] if split else EVALUATED, Path(expand_home(output_dir))
-        return review(self._adapter("review"), self.processor, data, splits, reading, folder, max_images)
+        with self._precision.using("float32"):
+            return review(self._adapter("review"), self.processor, data, splits, reading, folder, max_images)
 
     def edit(
         self,
@@ -346,10 +390,14 @@ class Classifier:
             merge: From a class to the one that takes it in.
             retire: Classes that are never to be answered again.
         """
+        from nhlora_hf.methods.nhlora.editing import edit_classes
+
         adapter = self._adapter("edit")
         with adapter.measuring():
             edit_classes(adapter, rename or {}, merge or {}, retire or [])
 
     def inspect(self) -> dict[str, Any]:
         """The base model, the classes and their image counts, the slots' ranks, and each task's entry in the log."""
+        from nhlora_hf.classifier.inspection import inspection
+
         return inspection(self._adapter("inspect"))

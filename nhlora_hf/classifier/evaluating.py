@@ -38,7 +38,8 @@ def _score(
     known, labels, reject = set(method_of(model).classes), examples.labels, reject or reject_rate is not None
     require(known & set(labels), f"the adapter knows none of the data's classes ({shortlist(examples.classes)})")
     indices = [index for index, label in enumerate(labels) if reject or label in known]
-    batches = pixel_batches(processor, map(examples.image, indices), slack=0)
+    images = ((examples.name(index), examples.source(index)) for index in indices)
+    batches = pixel_batches(processor, images, model.device, slack=0)
     every = dict(zip(indices, predictions(model, batches, 1, reject, reject_rate), strict=True))
     answers = {index: answer for index, answer in every.items() if labels[index] in known}
     report = class_report([labels[index] for index in answers], [answer.top[0][0] for answer in answers.values()])

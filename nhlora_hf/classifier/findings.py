@@ -50,6 +50,15 @@ def announce(found: dict[str, Any], task: str | None = None) -> None:
         logger.info("  and %d more classes, of %d to %d images", len(rest), min(rest), max(rest))
 
 
+def announce_precision(precision: str) -> None:
+    """Log the precision that a round learns in.
+
+    Args:
+        precision: From `round_precision`.
+    """
+    logger.info("precision: %s", precision)
+
+
 def warn_of_near_names(names: Iterable[str], known: Collection[str]) -> None:
     """Warn of a new class whose name differs from another's only in case, spaces or the dashes between words.
 

@@ -13,11 +13,13 @@ from typing import Any
 from peft import PeftModel
 from peft.utils import CONFIG_NAME
 
+from nhlora_hf.backbones.precision import chosen_precision
 from nhlora_hf.classifier.findings import warn_of_near_names, warn_of_shared_images
 from nhlora_hf.classifier.held_back import FRACTION, MAX_PER_CLASS, HeldBackCheck
 from nhlora_hf.classifier.round_check import RoundCheck
-from nhlora_hf.data.bit_depth import stored_bit_depth
+from nhlora_hf.data.bit_depth import stored_bit_depth, with_bit_depth
 from nhlora_hf.data.examples import Examples
+from nhlora_hf.data.preprocessing import reducing_jpegs
 from nhlora_hf.data.streams import Task
 from nhlora_hf.distributed import on_main_process
 from nhlora_hf.errors import NHLoraError, first_line, require
@@ -74,7 +76,7 @@ def warn_of_doubts(model: PeftModel, task: Task, seed: int) -> None:
 
 @contextmanager
 def learning_round(
-    model: PeftModel, check: RoundCheck, output_dir: Path, hold_back: bool, args: ContinualArguments
+    model: PeftModel, check: RoundCheck, output_dir: Path, hold_back: bool, precision: str, args: ContinualArguments
 ) -> Iterator[Callable[[], object]]:
     """Yield what trains a round, then deliver its adapter. If either fails, the model is as it was.
 
@@ -83,6 +85,7 @@ def learning_round(
         check: Holds the round, with all its images, and the preprocessing.
         output_dir: Where the adapter is to go.
         hold_back: Whether to check the result on a few images before they are learnt.
+        precision: The one that the backbone is in, for the record of the run.
         args: From `round_arguments`.
     """
     adapter, work, task = Adapter(model), Path(args.output_dir), check.task
@@ -98,7 +101,8 @@ def learning_round(
         processing_class=check.processor,
         callbacks=[check, HeldBackCheck(held, task.train.fingerprint)] if held else [check],
         run_config={"data_fingerprint": task.train.fingerprint, "replace": task.replace, "hold_back": hold_back}
-        | ({"rehearse": task.rehearse.fingerprint} if task.rehearse else {}),
+        | ({"rehearse": task.rehearse.fingerprint} if task.rehearse else {})
+        | ({} if precision == "float32" else {"precision": precision}),
     )
     before = adapter.take_snapshot()
     try:
@@ -183,16 +187,51 @@ def take_up(model: PeftModel, finished: Snapshot, args: ContinualArguments) -> N
     on_main_process(lambda: shutil.rmtree(args.output_dir, ignore_errors=True))  # left by a crash just after delivery
 
 
-def began_without_bit_depth(run: str) -> bool:
-    """Whether a run folder holds a run that has no bit depth, and so must go on without one.
+def begun_with(args: ContinualArguments) -> dict[str, Any] | None:
+    """The settings of the run that `args` resume, if they resume one. It must go on under those.
 
     Args:
-        run: The folder, which need not exist.
+        args: Their `output_dir` need not exist.
     """
     try:
-        return "bit_depth" not in json.loads(Path(run, RESULTS_NAME).read_bytes())["config"]["preprocessing"]
+        config = json.loads(Path(args.output_dir, RESULTS_NAME).read_bytes())["config"]
+        return config if args.resume and isinstance(config["preprocessing"], dict) else None
     except (OSError, ValueError, KeyError, TypeError):  # the trainer names a damaged record
-        return False
+        return None
+
+
+def round_processor(
+    processor: Any, parts: list[Examples], bit_depth: int | None, first_round: bool, args: ContinualArguments
+) -> Any:
+    """The preprocessing to learn with. A first round settles how deep images and large JPEGs are read, for good.
+
+    Args:
+        processor: The preprocessing so far.
+        parts: The round's images.
+        bit_depth: The one that the user chose, if any.
+        first_round: Whether nothing was learnt before.
+        args: A run that they resume keeps what it began with.
+    """
+    begun = begun_with(args)
+    deep, reduced = (not begun or key in begun["preprocessing"] for key in ("bit_depth", "reduce_jpegs"))
+    processor = with_bit_depth(processor, parts, bit_depth, first_round and deep)
+    return reducing_jpegs(processor) if first_round and reduced else processor
+
+
+def round_precision(adapter: Adapter, asked: str | None, args: ContinualArguments) -> str:
+    """The precision to learn in: the user's, else that of the round which is resumed, else the adapter's default.
+
+    Args:
+        adapter: Before the round.
+        asked: The one that the user chose, if any.
+        args: From `round_arguments`. Their `bf16` and `fp16` are a choice too.
+    """
+    if asked in (None, "auto") and (begun := begun_with(args)):
+        asked = begun.get("precision", "float32")
+    elif asked is None:
+        asked = "float32" if args.bf16 or args.fp16 else adapter.config.default_precision
+    choose = partial(chosen_precision, str(asked), args.device, adapter.backbone.width, learning=True)
+    return on_main_process(choose)
 
 
 def in_order_begun(examples: Examples, run: str) -> Examples:

@@ -8,7 +8,6 @@ from peft import PeftModel, set_peft_model_state_dict
 from nhlora_hf.backbones.loading import load_backbone
 from nhlora_hf.errors import require
 from nhlora_hf.methods.base import Method
-from nhlora_hf.methods.registry import get_method
 from nhlora_hf.storage.adapter_format import read_snapshot
 from nhlora_hf.storage.download import fetch_adapter
 from nhlora_hf.storage.folder import METHOD_CONFIG_NAME, saved_processor
@@ -32,6 +31,8 @@ def load_model(adapter: str | Path, base_model: str | None) -> tuple[PeftModel |
 
 
 def _load_method(folder: Path, base_model: str | None) -> Method:
+    from nhlora_hf.methods.registry import get_method  # it imports every baseline
+
     config = read_method_config(folder)
     kind, base = get_method(config["method"]), str(base_model or config["base_model"])
     require(base, f"{folder} does not name its base model; give base_model")

@@ -1,24 +1,23 @@
 """From whatever `predict` is given to batches of pixels, and from their logits to answers."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
-import datasets
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
-from nhlora_hf.data.bit_depth import bits_used, warn_of_misfit
-from nhlora_hf.data.images import CHANNELS, Source, open_image
+from nhlora_hf.data.images import CHANNELS, Source
 from nhlora_hf.data.in_memory import examples_in_memory
-from nhlora_hf.data.preprocessing import preprocess
+from nhlora_hf.data.lazy import datasets, is_dataset
+from nhlora_hf.data.read_ahead import DARK_BY_CHANCE, read_ahead
 from nhlora_hf.data.splits import Reading
-from nhlora_hf.errors import require
+from nhlora_hf.errors import NHLoraError, require
 from nhlora_hf.heads.novelty import logits_and_features
 from nhlora_hf.methods.base import Method
 from nhlora_hf.methods.open_task import method_of
@@ -27,8 +26,9 @@ from nhlora_hf.text import expand_home
 from nhlora_hf.tuner.adapter import Adapter, measuring
 
 BATCH_SIZE = 32
-DARK_BY_CHANCE = 2  # bits that the images of one call may leave unused without a warning
-Images: TypeAlias = Iterable[Source] | np.ndarray | Tensor | datasets.Dataset | datasets.IterableDataset
+CPU_BATCH_PIXELS = 4 * 224**2  # a larger batch falls out of a CPU's caches
+Images: TypeAlias = "Iterable[Source] | np.ndarray | Tensor | datasets.Dataset | datasets.IterableDataset"
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -49,15 +49,15 @@ class Prediction:
     novelty: float | None = None
 
 
-def opened(images: Images, image_column: str | None) -> Iterator[Image.Image]:
-    """Each image, decoded when its turn comes."""
+def named(images: Images, image_column: str | None) -> Iterator[tuple[str, Source]]:
+    """Each image, undecoded, with what an error would call it."""
     require(not isinstance(images, Mapping), "pass a list of images or one split of a data set, not a dict")
-    if isinstance(images, datasets.Dataset | datasets.IterableDataset):
+    if is_dataset(images):
         rows = examples_in_memory(images, Reading(image_column, unlabeled=True))
         images = map(rows.source, range(len(rows)))
     require(not _is_one_image(images), "pass a list of images, or a batch [N, H, W, C] or [N, C, H, W]")
     sources = (expand_home(image) if isinstance(image, str | Path) else image for image in images)
-    return (open_image(source, f"image {index}") for index, source in enumerate(sources))
+    return ((f"image {index}", source) for index, source in enumerate(sources))
 
 
 def _is_one_image(images: object) -> bool:
@@ -66,40 +66,70 @@ def _is_one_image(images: object) -> bool:
     return isinstance(images, str | bytes | Path | Image.Image)
 
 
-def pixel_batches(processor: Any, images: Iterator[Image.Image], slack: int = DARK_BY_CHANCE) -> Iterator[Tensor]:
-    """[B, 3, H, W] each. It ends with a warning if the images leave more than `slack` of their bits unused."""
-    read = ((preprocess(processor, image), bits_used(processor, image)) for image in images)
-    most_bits = 0
-    while batch := list(islice(read, BATCH_SIZE)):
-        pixels, bits = zip(*batch, strict=True)
-        most_bits = max(most_bits, *bits)
-        yield torch.stack(pixels)
-    warn_of_misfit(processor, most_bits, slack)
+def in_batches(items: Iterable[Item], device: torch.device) -> Iterator[list[Item]]:
+    """Of pixel values, and whatever else comes among them. The first holds one, so that its answer comes at once."""
+    batch, size, most = [], 1, BATCH_SIZE
+    for item in items:
+        batch.append(item)
+        if isinstance(item, Tensor) and device.type == "cpu":
+            most = min(max(CPU_BATCH_PIXELS * torch.get_num_threads() // item[0].numel(), 1), BATCH_SIZE)
+        if len(batch) >= size:
+            yield batch
+            batch, size = [], most
+    if batch:
+        yield batch
+
+
+def pixel_batches(
+    processor: Any, images: Iterable[tuple[str, Source]], device: torch.device, slack: int = DARK_BY_CHANCE
+) -> Iterator[Tensor]:
+    """[B, 3, H, W] each, of named images that must all be readable. `slack` is as for `read_ahead`."""
+
+    def readable(pixels: Tensor | NHLoraError) -> Tensor:
+        if isinstance(pixels, NHLoraError):
+            raise pixels
+        return pixels
+
+    return map(torch.stack, in_batches(map(readable, read_ahead(processor, images, slack)), device))
+
+
+class Scorer:
+    """From a batch of pixel values to its answers. A `reject_rate` implies `reject`."""
+
+    def __init__(self, model: Any, top_k: int = 1, reject: bool = False, reject_rate: float | None = None) -> None:
+        self.model, self.classes, self.top_k = model, method_of(model).classes, top_k
+        self.reject, is_other = reject or reject_rate is not None, isinstance(model, Method)
+        require(top_k >= 1, f"top_k must be at least 1, not {top_k}")
+        require(not (self.reject and is_other), "`reject` needs an NH-LoRA adapter, and this is another method")
+        require(self.classes, "this classifier has learnt no class yet")
+        self.rejection = None if is_other else Rejection(Adapter(model), reject_rate)
+
+    def outputs(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The logits, whether each image is unlike every class, and its novelty or NaN."""
+        model, pixels = self.model, pixels.to(self.model.device)
+        with _quietly(model):
+            if self.rejection is None:
+                absent = torch.full((len(pixels),), torch.nan)
+                return model(pixel_values=pixels).logits, torch.zeros(len(pixels), dtype=torch.bool), absent
+            logits, features = logits_and_features(model, self.rejection.head, pixels)
+            novelties, unlike = self.rejection(logits, features)
+        return logits, unlike, novelties
+
+    def __call__(self, pixels: Tensor) -> list[Prediction]:
+        logits, unlike, novelties = self.outputs(pixels)
+        best, answers = logits.softmax(dim=1).topk(min(self.top_k, len(self.classes)), dim=1), []
+        for scores, rows, is_unlike, novelty in zip(*(x.tolist() for x in (*best, unlike, novelties)), strict=True):
+            top = [(self.classes[row], score) for row, score in zip(rows, scores, strict=True)]
+            label = None if self.reject and is_unlike else top[0][0]
+            answers.append(Prediction(label, top[0][1], top, None if math.isnan(novelty) else novelty))
+        return answers
 
 
 def predictions(
     model: Any, batches: Iterable[Tensor], top_k: int = 1, reject: bool = False, reject_rate: float | None = None
 ) -> Iterator[Prediction]:
-    """A `reject_rate` implies `reject`."""
-    classes, reject = method_of(model).classes, reject or reject_rate is not None
-    require(top_k >= 1, f"top_k must be at least 1, not {top_k}")
-    require(not (reject and isinstance(model, Method)), "`reject` needs an NH-LoRA adapter, and this is another method")
-    require(classes, "this classifier has learnt no class yet")
-    rejection = None if isinstance(model, Method) else Rejection(Adapter(model), reject_rate)
-    for pixels in batches:
-        novelties, unlike = [None] * len(pixels), [False] * len(pixels)
-        with _quietly(model):
-            if rejection is None:
-                logits = model(pixel_values=pixels.to(model.device)).logits
-            else:
-                logits, features = logits_and_features(model, rejection.head, pixels.to(model.device))
-                novelty, rejected = rejection(logits, features)
-                novelties = novelty.tolist() if rejection.scores else novelties
-                unlike = rejected.tolist() if reject else unlike
-        scores, rows = logits.softmax(dim=1).topk(min(top_k, len(classes)), dim=1)
-        for own_scores, own_rows, *others in zip(scores.tolist(), rows.tolist(), unlike, novelties, strict=True):
-            top = [(classes[row], score) for row, score in zip(own_rows, own_scores, strict=True)]
-            yield Prediction(None if others[0] else top[0][0], top[0][1], top, others[1])
+    scorer = Scorer(model, top_k, reject, reject_rate)
+    return (answer for pixels in batches for answer in scorer(pixels))
 
 
 def embeddings(model: Any, batches: Iterable[Tensor]) -> np.ndarray:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from nhlora_hf.classifier.findings import announce, findings
 from nhlora_hf.data.examples import Examples
-from nhlora_hf.data.preprocessing import as_rgb, preprocess
+from nhlora_hf.data.preprocessing import as_rgb, jpeg_side, preprocess
 from nhlora_hf.data.sources import Splits
 from nhlora_hf.data.splits import NoLabelsError, Reading
 from nhlora_hf.errors import require, shortlist
@@ -30,7 +30,6 @@ from nhlora_hf.storage.delivery import require_writable, whole_folder
 from nhlora_hf.tuner.adapter import Adapter
 
 JSON_NAME = "review.json"
-MAX_IMAGES = 240
 TOP_K = 3
 CHUNK = 1024
 SECTIONS = {
@@ -96,7 +95,8 @@ class Review:
         self.already_learnt = labelled and has_learnt(self.known, self.features, examples.labels)
 
     def _images(self) -> Iterator[Image.Image]:
-        for image in map(self.examples.image, range(len(self.examples))):
+        for index in range(len(self.examples)):
+            image = self.examples.image(index, jpeg_side(self.processor))
             if self.labelled:
                 self.sketches.append(sketch(as_rgb(self.processor, image)))
             yield image

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.feature_cache import balanced_sample
+from nhlora_hf.data.preprocessing import jpeg_side
 from nhlora_hf.data.streams import Task
 from nhlora_hf.distributed import on_main_process
 from nhlora_hf.errors import require
@@ -94,7 +95,8 @@ class RoundCheck(NHLoraCallback):
         return {"suspects": doubted, "at_risk": threatened}
 
     def _read(self, indices: list[int]) -> Tensor:
-        return read_features(self.adapter, self.processor, map(self.task.train.image, indices))
+        side = jpeg_side(self.processor)
+        return read_features(self.adapter, self.processor, (self.task.train.image(index, side) for index in indices))
 
 
 def _name(found: list[dict[str, Any]], heading: str, checked: int) -> None:

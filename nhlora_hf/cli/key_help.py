@@ -11,6 +11,7 @@ the round:
   --rehearse DATA          old images that you still have, to train on too; none is stored
   --hold_back false        train on every image, and check none
   --drop_suspects          leave out the images whose labels are probably wrong
+  --precision P            float32, bfloat16, or auto: the fastest that the hardware has units for (auto)
 """
 STREAM = """\
 the stream:

@@ -3,10 +3,12 @@
 import argparse
 import io
 import logging
+import re
 import sys
 from pkgutil import resolve_name
 
 from nhlora_hf.cli.key_help import KEY_HELP
+from nhlora_hf.cli.libraries import quieten_libraries
 from nhlora_hf.cli.parser import make_parser
 from nhlora_hf.errors import NHLoraError, TrainingInterruptedError, shorten
 from nhlora_hf.text import printable
@@ -20,6 +22,8 @@ def _parse(words: list[str]) -> argparse.Namespace:
     command, rest, leading = words[:1], words[1:], []
     # argparse does not know the keys, so it would take the value of one that comes first for the data.
     if command in (["learn"], ["train"]) and len(rest) > 1 and rest[0].startswith("--"):
+        if "--help" in rest or "-h" in rest or _lacks_data(rest, KEY_HELP[command[0]]):
+            make_parser().parse_args([*command, *({"--help", "-h"} & set(rest))])  # it exits, before any slow import
         from nhlora_hf.cli import own_images, settings, train
 
         leading = settings.leading_flags(rest, (own_images.LearnKeys, *train.GROUPS))
@@ -28,6 +32,12 @@ def _parse(words: list[str]) -> argparse.Namespace:
         options.parser.error(f"unrecognized arguments: {shorten(' '.join(flags))}")
     options.flags = leading + flags
     return options
+
+
+def _lacks_data(words: list[str], key_help: str) -> bool:
+    """Whether every word is a flag, or the value of a key that the help shows with one."""
+    valued = re.findall(r"^  (--\w+) \S", key_help, re.M)
+    return all(word.startswith("--") or before in valued for before, word in zip(["", *words], words, strict=False))
 
 
 class _PlainLines(logging.Handler):
@@ -61,21 +71,15 @@ def main(argv: list[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):  # redirected on Windows, it takes few of the world's names
             stream.reconfigure(errors="backslashreplace")
     options = _parse(sys.argv[1:] if argv is None else argv)
-
-    import datasets
-    import torch.distributed as dist
-    import transformers
-
-    # Their reports on loading would bury ours.
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    datasets.disable_progress_bars()
+    run = resolve_name(options.run)
+    if options.command != "serve":  # which needs none of them for an exported folder
+        quieten_libraries()
     logger, handler = logging.getLogger("nhlora_hf"), _PlainLines()
     logger.addHandler(handler)
     level = FINDINGS.level
     FINDINGS.setLevel(logging.INFO)
     try:
-        return resolve_name(options.run)(options) or 0  # only a command that has a status of its own returns one
+        return run(options) or 0  # only a command that has a status of its own returns one
     except (NHLoraError, OSError, TrainingInterruptedError) as error:
         _complain(error)
         return 143 if isinstance(error, TrainingInterruptedError) else 1
@@ -84,5 +88,5 @@ def main(argv: list[str] | None = None) -> int:
     finally:
         logger.removeHandler(handler)
         FINDINGS.setLevel(level)
-        if dist.is_available() and dist.is_initialized():
+        if (dist := sys.modules.get("torch.distributed")) and dist.is_available() and dist.is_initialized():
             dist.destroy_process_group()

@@ -1,4 +1,4 @@
-"""`nhlora learn`, `predict`, `evaluate`, `review`, `inspect`, `edit`, `export` and `push`."""
+"""`nhlora learn`, `evaluate`, `review`, `inspect`, `edit`, `export` and `push`."""
 
 import argparse
 import logging
@@ -7,14 +7,11 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from nhlora_hf.classifier.classifier import Classifier
-from nhlora_hf.classifier.predicting import BATCH_SIZE, Prediction
 from nhlora_hf.cli import verdicts
-from nhlora_hf.cli.output import how_it_trained, percent, say, say_csv, say_json, show_classes, show_inspection
+from nhlora_hf.cli.output import how_it_trained, percent, say, say_json, show_classes, show_inspection
+from nhlora_hf.cli.predict import load_classifier
 from nhlora_hf.cli.settings import ColumnKeys, DryRun, ModelKeys, Settings
-from nhlora_hf.data.images import open_image, pixel_digests
 from nhlora_hf.data.sources import list_images
 from nhlora_hf.errors import require, shortlist
 from nhlora_hf.storage import publish
@@ -33,6 +30,7 @@ class LearnKeys(DryRun):
     hold_back: bool = True
     drop_suspects: bool = False
     rehearse: str | None = None
+    precision: str | None = None
 
 
 def learn(options: argparse.Namespace) -> None:
@@ -49,7 +47,7 @@ def learn(options: argparse.Namespace) -> None:
         require(not fixed, f"an adapter keeps its own {shortlist(fixed)}; leave that out, or start without --adapter")
         classifier = Classifier.load(keys.adapter, base_model=model.get("base_model"))
     columns = settings.given(ColumnKeys)
-    kind = {key: getattr(keys, key) for key in ("replace", "unlabeled", "hold_back", "drop_suspects", "rehearse")}
+    kind = {key: value for key, value in vars(keys).items() if key not in ("adapter", "dry_run")}
     if keys.dry_run:
         with tempfile.TemporaryDirectory() as stand_in:
             output_dir = training.pop("output_dir", stand_in)
@@ -78,51 +76,11 @@ def learn(options: argparse.Namespace) -> None:
     say(f"saved {training['output_dir']}: {len(classifier.classes)} classes, {entry['new_classes']} of them new")
 
 
-def _load(adapter: str, base_model: str | None) -> Classifier:
-    device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-    return Classifier.load(adapter, base_model=base_model).to(device)
-
-
-def predict(options: argparse.Namespace) -> None:
-    require(not (options.json and options.csv), "choose one of --json and --csv")
-    images, places = list_images(options.paths, options.image_column), shortlist(list(map(str, options.paths)))
-    require(images, f"no images in {places}")
-    classifier = _load(options.adapter, options.base_model)
-    readable = pixel_digests(lambda i: open_image(images[i][1], images[i][0]), len(images), options.skip_unreadable)
-    require(readable, f"nothing was scored, as no image in {places} is readable")
-    images = [images[i] for i in readable]
-    for start in range(0, len(images), BATCH_SIZE):
-        names, sources = zip(*images[start : start + BATCH_SIZE], strict=True)
-        predictions = classifier.predict(
-            sources, top_k=options.top_k, reject=options.reject, reject_rate=options.reject_rate
-        )
-        if options.csv and not start:
-            ranks = range(1, len(predictions[0].top) + 1) if options.top_k > 1 else ()
-            say_csv(
-                ["path", "label", "score", "novelty", *(f"{k}_{n}" for n in ranks for k in ("class", "probability"))]
-            )
-        for file, prediction in zip(names, predictions, strict=True):
-            _show_prediction(file, prediction, options)
-
-
-def _show_prediction(file: str, prediction: Prediction, options: argparse.Namespace) -> None:
-    line = {"path": file, "label": prediction.label, "score": prediction.score, "novelty": prediction.novelty}
-    top = prediction.top if options.top_k > 1 else []
-    if options.json:
-        say_json(line | ({"top": [{"label": label, "score": score} for label, score in top]} if top else {}))
-    elif options.csv:
-        say_csv([*line.values(), *(cell for pair in top for cell in pair)])
-    else:
-        answers = ", ".join(f"{label} ({percent(score)}%)" for label, score in prediction.top)
-        answers += "" if prediction.novelty is None else f"; novelty {prediction.novelty:.2f}"
-        say(f"{file}: {answers}" if prediction.label else f"{file}: none of these; nearest is {answers}")
-
-
 def evaluate(options: argparse.Namespace) -> int:
     require(0 <= options.tolerance <= 1, "tolerance is a fraction between 0 and 1: 0.05 allows a drop of 5 points")
-    classifier = _load(options.adapter, options.base_model)
+    classifier = load_classifier(options.adapter, options.base_model, options.precision)
     given = {key: getattr(options, key) for key in (*READING, "min_recall", "reject", "reject_rate")}
-    old = options.against and _load(options.against, options.base_model)
+    old = options.against and load_classifier(options.against, options.base_model, options.precision)
     report = classifier.evaluate(options.data, against=old, **given)
     failed = [entry["class"] for entry in report.get("worse", []) if entry["drop"] > options.tolerance + 1e-9]
     if options.json:
@@ -149,7 +107,7 @@ def evaluate(options: argparse.Namespace) -> int:
 def review(options: argparse.Namespace) -> None:
     require_writable(options.output_dir)
     given = {key: getattr(options, key) for key in (*READING, "unlabeled", "max_images")}
-    found = _load(options.adapter, options.base_model).review(options.data, options.output_dir, **given)
+    found = load_classifier(options.adapter, options.base_model).review(options.data, options.output_dir, **given)
     verdicts.show_review(found, options.output_dir)
 
 
@@ -170,12 +128,20 @@ def edit(options: argparse.Namespace) -> None:
 
 def export(options: argparse.Namespace) -> None:
     require_writable(Path(options.output_dir))
+    images = options.check_on and [source for _, source in list_images(options.check_on)]
+    require(images != [], "no images in --check_on")
     classifier = Classifier.load(options.adapter, base_model=options.base_model)
     # The exporter's remarks are about torch's own code, and about operators that we do not use.
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        classifier.export(options.output_dir, reject_rate=options.reject_rate)
-    say(f"exported {len(classifier.classes)} classes to {options.output_dir}")
+        report = classifier.export(
+            options.output_dir, reject_rate=options.reject_rate, precision=options.precision, check_on=images
+        )
+    if images:
+        same = f"{round(report['agreement'] * report['images'])} of {report['images']} labels as in float32"
+        change = f"no probability moved by more than {percent(report['largest_change'])} points"
+        say(f"agreement: {percent(report['agreement'])}% ({same}); {change}")
+    say(f"exported {len(classifier.classes)} classes to {options.output_dir} ({report['bytes'] / 1e6:.1f} MB)")
 
 
 def push(options: argparse.Namespace) -> None:

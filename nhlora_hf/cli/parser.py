@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from nhlora_hf.cli.key_help import KEY_HELP
+from nhlora_hf.defaults import MAX_REVIEWED, PRECISIONS
 from nhlora_hf.text import expand_home
 
 ADAPTER = "a folder, user/repo or user/repo@task-003"
@@ -46,6 +47,10 @@ def make_parser() -> argparse.ArgumentParser:
         text = f"{purpose}, so that this share of known images is rejected too, such as 0.05"
         sub.add_argument("--reject_rate", type=float, metavar="P", help=text)
 
+    def precision(sub: argparse.ArgumentParser, default: str | None = "float32") -> None:
+        text = "of the backbone; auto is the fastest that the hardware has units for (float32)"
+        sub.add_argument("--precision", choices=PRECISIONS, default=default, help=text)
+
     command("train:demo", "learn Split Digits on a pretrained ViT")
     sub = command("train:train", "run a stream of tasks")
     sub.add_argument("config", nargs="+", type=_path, help="YAML files; later ones win")
@@ -65,7 +70,7 @@ def make_parser() -> argparse.ArgumentParser:
         "nhlora learn data --output_dir DIR [--adapter A | --base_model M] [--replace | --unlabeled] [--key value]"
     )
 
-    sub = command("own_images:predict", "label files or folders", adapter=True, reports=True)
+    sub = command("predict:predict", "label files or folders", adapter=True, reports=True)
     sub.add_argument("paths", nargs="+", type=_path, help="images, or folders, zips, sheets or tables of them")
     sub.add_argument("--top_k", type=int, default=1, help="how many classes to give for each image")
     sub.add_argument("--reject", action="store_true", help="give no label to an image unlike every class")
@@ -73,6 +78,7 @@ def make_parser() -> argparse.ArgumentParser:
     sub.add_argument("--csv", action="store_true", help="print a table, with a header")
     sub.add_argument("--image_column", help="needed when more than one column of a sheet or table fits")
     skipping(sub)
+    precision(sub)
 
     sub = command("own_images:evaluate", "accuracy, and figures by class", adapter=True, reports=True)
     sub.add_argument("data", help=DATA)
@@ -83,13 +89,14 @@ def make_parser() -> argparse.ArgumentParser:
     sub.add_argument("--reject", action="store_true", help="score rejection too, on known and unknown classes")
     rate(sub, "score rejection")
     reading(sub)
+    precision(sub)
 
     summary = "write a page of errors and wrong labels, or of candidate classes"
     sub = command("own_images:review", summary, adapter=True)
     sub.add_argument("data", help=f"{DATA}; or images without labels")
     sub.add_argument("--output_dir", type=_path, required=True, help="a new or empty folder")
     sub.add_argument("--unlabeled", action="store_true", help="read no label, and take no subfolder for a class")
-    sub.add_argument("--max_images", type=int, default=240, help="the most that the page shows (240)")
+    sub.add_argument("--max_images", type=int, default=MAX_REVIEWED, help="the most that the page shows (%(default)s)")
     reading(sub)
 
     command("own_images:inspect", "classes, tasks, slots and planner decisions", adapter=True, reports=True)
@@ -108,9 +115,29 @@ def make_parser() -> argparse.ArgumentParser:
     skipping(sub)
     sub.add_argument("--base_model", help="where the adapters' backbone is, if it has moved")
 
-    sub = command("own_images:export", "write one ONNX model, with its class names and preprocessing", adapter=True)
+    sub = command("own_images:export", "write one ONNX model, with a handler.py that needs no torch", adapter=True)
     sub.add_argument("--output_dir", type=_path, required=True, help="a new or empty folder")
     rate(sub, "set the output `rejected`")
+    sub.add_argument("--precision", choices=["float32", "int8"], default="float32", help="of the backbone (float32)")
+    text = "images, or folders of them, on which to compare the export with the adapter in float32"
+    sub.add_argument("--check_on", nargs="+", type=_path, metavar="PATH", help=text)
+
+    sub = command("serve:serve", "answer over HTTP, from an adapter or an exported folder", adapter=True)
+    sub.add_argument("--host", default="127.0.0.1", help="the address to listen on (%(default)s)")
+    sub.add_argument("--port", type=int, default=8000, help="0 takes a free one (%(default)s)")
+    sub.add_argument("--token", help="require this bearer token; NHLORA_TOKEN keeps it out of the process list")
+    sub.add_argument("--top_k", type=int, default=5, help="classes in a reply, unless the request says (%(default)s)")
+    sub.add_argument("--reject", action="store_true", help="give no label to an image unlike every class")
+    rate(sub, "reject")
+    precision(sub, default=None)
+    for flag, kind, default, text in [
+        ("reload_seconds", float, 2, "between two looks for a new version; 0 never looks"),
+        ("max_body_mb", float, 32, "a longer request gets 413"),
+        ("max_megapixels", float, 64, "a larger image gets 413"),
+        ("max_queue", int, 64, "requests at once; one more gets 503"),
+        ("max_batch", int, 8, "images that are scored together"),
+    ]:
+        sub.add_argument(f"--{flag}", type=kind, default=default, metavar="N", help=f"{text} ({default})")
 
     sub = command("own_images:push", "publish a commit and a tag for each task")
     sub.add_argument("source", type=expand_home, help="a run folder or an adapter folder")

@@ -17,10 +17,9 @@ from PIL import Image
 from nhlora_hf.backbones.loading import load_backbone, whole_image_processor
 from nhlora_hf.backbones.precision import multiply_in_bfloat16
 from nhlora_hf.classifier.findings import announce, findings, warn_of_near_names, warn_of_shared_images
-from nhlora_hf.classifier.learning import began_without_bit_depth
+from nhlora_hf.classifier.learning import round_processor
 from nhlora_hf.cli.output import say, show_run
 from nhlora_hf.cli.settings import ColumnKeys, DryRun, ModelKeys, RunKeys, Settings, StreamKeys
-from nhlora_hf.data.bit_depth import with_bit_depth
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.preprocessing import require_rgb
 from nhlora_hf.data.same_classes import data_incremental, rotated
@@ -122,8 +121,9 @@ def prepare(settings: Settings, data: Data | None = None) -> tuple[list[Task], C
     # Every task of rotations has the same images.
     taught = [task.train for task in (stream[:1] if keys.same_classes == "rotations" else stream)]
     _warn_of_doubts(taught)
-    began_without = args.resume and began_without_bit_depth(args.output_dir)
-    processor = with_bit_depth(processor, taught, columns.bit_depth, first_round=not began_without)
+    processor = round_processor(processor, taught, columns.bit_depth, True, args)
+    if run.preprocessing == "pilot":  # the field's tables decode every file whole
+        vars(processor).pop("reduce_jpegs", None)
     if model.method in PRESETS:
         learner = get_peft_model(backbone, model.config())
     else:

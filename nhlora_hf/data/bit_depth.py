@@ -9,8 +9,9 @@ import numpy as np
 from PIL import Image
 
 from nhlora_hf.data.examples import Examples
-from nhlora_hf.data.images import is_deep, is_plain, open_image, undecoded
+from nhlora_hf.data.images import open_image, undecoded
 from nhlora_hf.errors import require
+from nhlora_hf.handler import is_deep, is_plain
 
 COMMON_DEPTHS = (8, 10, 12, 14, 16)
 DARK = 64  # of 255: colour files that all stay below it use 14 bits at most

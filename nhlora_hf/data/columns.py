@@ -1,5 +1,7 @@
 """The columns of a `datasets.Dataset`: which hold the images and the labels, and what they hold."""
 
+from __future__ import annotations
+
 import logging
 import unicodedata
 from collections import Counter
@@ -7,8 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 from os.path import expanduser
 from typing import Any
 
-import datasets
-
+from nhlora_hf.data.lazy import datasets
 from nhlora_hf.data.splits import NoLabelsError, words
 from nhlora_hf.data.tree import IMAGE_SUFFIXES
 from nhlora_hf.errors import NHLoraError, require, require_known, shortlist

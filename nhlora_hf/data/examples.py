@@ -1,5 +1,7 @@
 """`Examples`: images with class names. Labels are read at once; an image is decoded only when asked for."""
 
+from __future__ import annotations
+
 import hashlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -8,13 +10,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, cast
 
-import datasets
 import numpy as np
 from PIL import Image
 from torch.utils.data import ConcatDataset, Subset
 
 from nhlora_hf.data.columns import ImageColumn, class_name, column_values, label_column_of, value_names
 from nhlora_hf.data.images import open_image, pixel_digests
+from nhlora_hf.data.lazy import datasets
 from nhlora_hf.data.tree import File
 from nhlora_hf.errors import require, require_known
 
@@ -106,9 +108,9 @@ class Examples:
         present = set(self.labels)
         return [name for name in self.order if name in present]
 
-    def image(self, index: int) -> Image.Image:
+    def image(self, index: int, least_side: int | None = None) -> Image.Image:
         image = self._unread(self.rows[index])
-        return open_image(image.source() if isinstance(image, File) else image, self._name(image, index))
+        return open_image(image.source() if isinstance(image, File) else image, self._name(image, index), least_side)
 
     def source(self, index: int) -> Any:
         """An image as `open_image` takes it: a path, a file's bytes, a PIL image or an array."""

@@ -5,40 +5,26 @@ import hashlib
 import io
 import logging
 import os
-import struct
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import torch
-from pi_heif import register_heif_opener
-from PIL import ExifTags, Image
+from PIL import Image
 
 from nhlora_hf.errors import NHLoraError, first_line, require
+from nhlora_hf.handler import DAMAGE, MAX_PIXELS, as_shown, to_rgb
+from nhlora_hf.handler import is_deep as is_deep
 
-MAX_PIXELS = 80_000_000
 MAX_NAMED = 10  # unreadable files in one message
 CHANNELS = (1, 3, 4)
 OVERSHOOT = 0.01  # past 0 or 1, as rounding leaves it in a resized array of floats
-PLAIN = "plain_integers"  # in a deep image's `info`: it came as 32-bit integers, which imply no range
-# By EXIF orientation.
-TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 Source = str | Path | bytes | Image.Image | np.ndarray | torch.Tensor
 logger = logging.getLogger(__name__)
 
-register_heif_opener()
 
-
-def open_image(source: Source, name: str = "an image") -> Image.Image:
+def open_image(source: Source, name: str = "an image", least_side: int | None = None) -> Image.Image:
     """Decode an image, upright and laid on white.
 
     The result is RGB, unless the image is grey with more than 8 bits. That keeps its levels, in mode I, since
@@ -47,24 +33,10 @@ def open_image(source: Source, name: str = "an image") -> Image.Image:
     Args:
         source: A path, a file's bytes, a PIL image, or an array or tensor of shape [H, W], [H, W, C] or [C, H, W].
         name: What an error calls a source that has no path.
+        least_side: A JPEG file may be decoded at a fraction of its size, if both sides stay this long.
     """
     with undecoded(source, name) as image:
-        require(image.width * image.height <= MAX_PIXELS, f"over the limit of {MAX_PIXELS:,} pixels")
-        require(image.width and image.height, "it has no pixels")
-        require(image.mode != "F", "floating-point pixels have no fixed range; save it with 8 or 16 bits")
-        plain = image.info.get(PLAIN, image.mode == "I" and image.format != "PPM")
-        image = _upright(image)
-        if is_deep(image):
-            levels = np.asarray(image)
-            require(0 <= levels.min() <= levels.max() < 2**16, "pixels beyond 16 bits; save it with 8 or 16")
-            image = Image.fromarray(levels.astype(np.int32))  # Pillow garbles 16-bit modes when it rotates them
-            image.info = {PLAIN: plain}
-            return image
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        image = image.convert("RGB")
-        image.info = {}  # or opening it again would turn it again
-        return image
+        return as_shown(image, None if image is source else least_side)  # the caller's own image must keep its size
 
 
 @contextlib.contextmanager
@@ -85,40 +57,8 @@ def undecoded(source: Source, name: str) -> Iterator[Image.Image]:
         raise NHLoraError(f"cannot read {name} (over the limit of {MAX_PIXELS:,} pixels)") from error
     except Image.UnidentifiedImageError as error:
         raise NHLoraError(f"cannot read {name} (not an image in a format we can read)") from error
-    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:  # the last two are the HEIC decoder's
+    except DAMAGE as error:
         raise NHLoraError(f"cannot read {name} ({first_line(error)})") from error
-
-
-def is_deep(image: Image.Image) -> bool:
-    """Whether an image holds grey levels of more than 8 bits."""
-    return image.mode.startswith("I")
-
-
-def is_plain(image: Image.Image) -> bool:
-    """Whether a deep image came as 32-bit integers up to 255, which is how `datasets` stores an array of plain ones."""
-    return bool(image.info.get(PLAIN) and np.asarray(image).max() < 2**8)
-
-
-def to_rgb(image: Image.Image, bit_depth: int | None) -> Image.Image:
-    """Bring a deep image down to 8 bits, which Pillow would do by clipping. Any other image is left as it is.
-
-    Args:
-        image: From `open_image`.
-        bit_depth: The bits that deep images use. With None they use all 16, unless one `is_plain`.
-    """
-    if not is_deep(image):
-        return image
-    white = 2 ** (bit_depth or (8 if is_plain(image) else 16)) - 1
-    return Image.fromarray((np.asarray(image) / (white / 255)).round().clip(0, 255).astype(np.uint8)).convert("RGB")
-
-
-def _upright(image: Image.Image) -> Image.Image:
-    """Pillow's `exif_transpose` also writes all the tags back, and fails on any odd value among them."""
-    image.load()  # which turns a TIFF, and drops its tag
-    with contextlib.suppress(SyntaxError, struct.error, ValueError):  # tags that no viewer could read
-        if (orientation := image.getexif().get(ExifTags.Base.Orientation)) in TURNS:
-            return image.transpose(TURNS[orientation])
-    return image
 
 
 def _from_array(array: np.ndarray | torch.Tensor) -> Image.Image:
@@ -166,7 +106,26 @@ def pixel_digests(read: Callable[[int], Image.Image], count: int, skip_unreadabl
 
     with ThreadPoolExecutor(max_workers=4) as pool:
         outcomes = list(pool.map(attempt, range(count)))
-    problems = [str(outcome) for outcome in outcomes if isinstance(outcome, NHLoraError)]
+    report_unreadable([str(outcome) for outcome in outcomes if isinstance(outcome, NHLoraError)], skip_unreadable)
+    return {position: outcome for position, outcome in enumerate(outcomes) if isinstance(outcome, bytes)}
+
+
+def decode_all(images: list[tuple[str, Source]]) -> list[NHLoraError | None]:
+    """For each named image, why it cannot be read."""
+
+    def attempt(image: tuple[str, Source]) -> NHLoraError | None:
+        try:
+            open_image(image[1], image[0], least_side=1)
+        except NHLoraError as error:
+            return error
+        return None
+
+    with ThreadPoolExecutor(max_workers=4) as pool:
+        return list(pool.map(attempt, images))
+
+
+def report_unreadable(problems: list[str], skip_unreadable: bool) -> None:
+    """Log each, or else refuse with the first few."""
     more = f"; and {len(problems) - MAX_NAMED:,} more" if len(problems) > MAX_NAMED else ""
     require(
         skip_unreadable or not problems,
@@ -174,7 +133,6 @@ def pixel_digests(read: Callable[[int], Image.Image], count: int, skip_unreadabl
     )
     for problem in problems:
         logger.warning("skipped: %s", problem)
-    return {position: outcome for position, outcome in enumerate(outcomes) if isinstance(outcome, bytes)}
 
 
 def _digest(image: Image.Image) -> bytes:

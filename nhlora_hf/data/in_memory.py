@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from typing import Any
 
-import datasets
 from PIL import Image
 
 from nhlora_hf.data.columns import (
@@ -17,6 +16,7 @@ from nhlora_hf.data.columns import (
     value_names,
 )
 from nhlora_hf.data.examples import UNLABELED, Examples, Listed
+from nhlora_hf.data.lazy import datasets
 from nhlora_hf.data.splits import SPLITS, NoLabelsError, Reading
 from nhlora_hf.errors import NHLoraError, require, require_known
 

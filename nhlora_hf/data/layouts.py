@@ -1,12 +1,12 @@
 """Which reading of a file or a folder is meant: a saved data set, Parquet, label sheets or class folders."""
 
+from __future__ import annotations
+
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-
-import datasets
 
 from nhlora_hf.data.columns import LABEL_TITLES, class_name, titled
 from nhlora_hf.data.examples import Examples
@@ -19,6 +19,7 @@ from nhlora_hf.data.folders import (
     read_unlabeled,
     split_folders,
 )
+from nhlora_hf.data.lazy import datasets
 from nhlora_hf.data.sheet_rows import Row, image_columns, label_columns, row_splits, sheet_rows
 from nhlora_hf.data.sheets import SHEET_SUFFIXES, WORKBOOK_SUFFIXES, Sheet, read_sheet
 from nhlora_hf.data.splits import SPLITS, Reading, split_in, words
@@ -27,7 +28,7 @@ from nhlora_hf.data.tree import File, Folder, open_path, warn_of_sidecars
 from nhlora_hf.errors import NHLoraError, require, shortlist
 
 # A reader for each split, under None if there are no splits.
-Readers = Mapping[str | None, Callable[[], Examples | datasets.Dataset]]
+Readers = Mapping[str | None, Callable[[], "Examples | datasets.Dataset"]]
 SHEET_WORDS = {"label", "labels", "metadata", "annotations", "targets"}  # in the name of a file of labels
 AGREEING_SHARE = 0.8  # of a sheet's rows must agree with the folders, for those to be taken as its classes
 logger = logging.getLogger(__name__)

@@ -1,16 +1,29 @@
 """From an image to pixel values, through an image processor."""
 
+import copy
 from typing import Any
 
 from PIL import Image
 from torch import Tensor
 
 from nhlora_hf.data.bit_depth import stored_bit_depth
-from nhlora_hf.data.images import to_rgb
 from nhlora_hf.errors import require
+from nhlora_hf.handler import PROCESSOR_NAME as PROCESSOR_NAME
+from nhlora_hf.handler import least_jpeg_side, to_rgb
 
-PROCESSOR_NAME = "preprocessor_config.json"
 MAX_IMAGE_SIZE = 1024
+
+
+def reducing_jpegs(processor: Any) -> Any:
+    """A copy under which large JPEGs are decoded at reduced size. That is saved with its other attributes."""
+    processor = copy.deepcopy(processor)
+    processor.reduce_jpegs = True
+    return processor
+
+
+def jpeg_side(processor: Any) -> int | None:
+    """The `least_side` with which to open images for a processor."""
+    return least_jpeg_side({key: getattr(processor, key, None) for key in ("reduce_jpegs", "do_resize", "size")})
 
 
 def as_rgb(processor: Any, image: Image.Image) -> Image.Image:

@@ -1,5 +1,7 @@
 """The one way in: from whatever a user hands over to `Examples`, or to a list of images to predict."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache, cached_property, partial
@@ -7,13 +9,12 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import datasets
-
 from nhlora_hf.data.columns import ImageColumn
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.images import Source
 from nhlora_hf.data.in_memory import examples_in_memory, has_splits
 from nhlora_hf.data.layouts import read_layout, rows_of_sheet
+from nhlora_hf.data.lazy import datasets
 from nhlora_hf.data.sheet_rows import row_fault
 from nhlora_hf.data.sheets import SHEET_SUFFIXES
 from nhlora_hf.data.splits import Reading, first_labelled, matching_splits
@@ -23,7 +24,7 @@ from nhlora_hf.errors import NHLoraError, require, require_known
 from nhlora_hf.locations import hub_failure, require_hub_id
 
 
-class Splits(Mapping[str, datasets.Dataset]):
+class Splits(Mapping[str, "datasets.Dataset"]):
     """Data of any kind by split, each read when it is first used. Data without splits has the one key `train`."""
 
     def __init__(self, data: Any, reading: Reading) -> None:

@@ -1,5 +1,7 @@
 """Images inside tables: Parquet files from any tool, and folders written by `save_to_disk`."""
 
+from __future__ import annotations
+
 import io
 import logging
 from collections import defaultdict
@@ -8,15 +10,15 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import unquote
 
-import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from nhlora_hf.data.lazy import datasets
 from nhlora_hf.data.splits import split_in
 from nhlora_hf.data.tree import File, Folder
 from nhlora_hf.errors import NHLoraError, refusing, require, shortlist
 
-TableReaders = dict[str | None, Callable[[], datasets.Dataset]]
+TableReaders = dict[str | None, Callable[[], "datasets.Dataset"]]
 DAMAGE = (pa.ArrowException, OSError, ValueError, TypeError, KeyError)  # what a damaged table raises
 logger = logging.getLogger(__name__)
 

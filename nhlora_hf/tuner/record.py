@@ -8,7 +8,7 @@ import json
 from dataclasses import dataclass, field, fields
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from peft import PeftConfig
 from peft.utils import CONFIG_NAME
@@ -38,6 +38,7 @@ class AdapterRecord(PeftConfig):
     parent_fingerprint: str | None = None
     fingerprint: str | None = None
     keeps_distances: bool = False
+    default_precision: Literal["auto", "float32"] = "auto"  # of `learn`
     novelty_scores: list[float] | None = None  # as it was saved: read `current_novelty_scores`
 
     def __post_init__(self) -> None:
@@ -52,6 +53,8 @@ class AdapterRecord(PeftConfig):
         require(self.task_type is None, "leave task_type unset: NH-LoRA brings its own head")
         super().__post_init__()
         check_range(self, "task_index", 0)
+        if self.format_version == 1:  # it learnt in float32, and goes on so
+            self.default_precision = "float32"
         require(
             not self.row_classes or set(self.row_classes) == set(range(len(self.classes))),
             "row_classes must give each class at least one row of the head",

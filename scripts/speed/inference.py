@@ -20,7 +20,7 @@ from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.feature_cache import FeatureCache
 from nhlora_hf.data.training_items import TrainingItems
 from nhlora_hf.errors import require
-from nhlora_hf.serving.export import MODEL_NAME
+from nhlora_hf.handler import MODEL_NAME
 from nhlora_hf.tuner.adapter import Adapter
 from speed.setting import Setting
 from speed.timing import Row, compare, in_turn, seconds

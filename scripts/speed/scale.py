@@ -26,7 +26,7 @@ def _classifier(**options: Any) -> Classifier:
     torch.manual_seed(0)
     shape = {"hidden_size": 96, "intermediate_size": 192, "num_hidden_layers": 4, "num_attention_heads": 3}
     backbone = ViTModel(ViTConfig(image_size=SIDE, patch_size=4, **shape), add_pooling_layer=False)
-    model = get_peft_model(backbone, NHLoraConfig(layers_to_transform=[2, 3], **options))
+    model = get_peft_model(backbone, NHLoraConfig(layers_to_transform=[2, 3], train_tasks="all", **options))
     return Classifier(model, ViTImageProcessorPil(size={"height": SIDE, "width": SIDE}))
 
 

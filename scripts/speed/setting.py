@@ -42,7 +42,8 @@ class Setting:
         return [Task(task.train) for task in stream]
 
     def small_classifier(self) -> Classifier:
-        return Classifier.create(self.small_model, image_size=self.small_image_size).to(self.device)
+        config = NHLoraConfig(train_tasks="all")
+        return Classifier.create(self.small_model, image_size=self.small_image_size, config=config).to(self.device)
 
     def _arguments(self, batch: int) -> dict[str, Any]:
         return {

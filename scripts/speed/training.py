@@ -31,7 +31,8 @@ class _StopAfterSteps(ContinualCallback):
 
 def _large_classifier(setting: Setting) -> Classifier:
     """A new slot for each task brings in the orthogonality loss. Sensing is not timed, so it is kept short."""
-    return Classifier.create(setting.large_model, config=NHLoraConfig(policy="always_open", warmup_images=4))
+    config = NHLoraConfig(train_tasks="all", policy="always_open", warmup_images=4)
+    return Classifier.create(setting.large_model, config=config)
 
 
 def _one_batch_tasks(setting: Setting) -> list[Task]:

@@ -1,37 +1,65 @@
 """The exported model, against `predict`."""
 
+import base64
+import io
 import json
+import subprocess
 import sys
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
+from huggingface_hub import InferenceClient
+from PIL import ExifTags, Image
 from transformers import Dinov2Model, ViTImageProcessorPil
 
 from nhlora_hf import Classifier, NHLoraError
+from nhlora_hf.data.preprocessing import preprocess
+from nhlora_hf.data.transforms import centre_crop_processor
+from nhlora_hf.handler import EndpointHandler, pixel_values
 from nhlora_hf.serving import export
 from nhlora_hf.tuner import layer
 from nhlora_hf.tuner.adapter import Adapter
 from tests.support import tiny
 from tests.support.processes import ROOT, succeed
-from tests.test_guides import blocks
 from tests.tuner.test_layer import crowded
 
 WITHOUT_TORCH = "import sys; sys.modules.update(dict.fromkeys(['torch', 'transformers', 'peft', 'nhlora_hf']))\n"
 
 
-def test_the_guides_program_gives_predicts_answers_without_torch(run, cli, tmp_path):
-    assert cli("export", run / "task-003", "--output_dir", tmp_path / "served", "--reject_rate", 0.5).status == 0
-    files = sorted(map(str, tiny.write_folder(tmp_path / "photos", ["red 0", "blue 1"], 3, "test").rglob("*.png")))
-    tiny.images("red 5", 1)[0].resize((50, 31)).save(tmp_path / "photo.jpg")
-    files.append(str(tmp_path / "photo.jpg"))
-    program = WITHOUT_TORCH + blocks("docs/serving.md", "python")[0][1] + "print(json.dumps(predict(sys.argv[1:])))"
-    answers = json.loads(succeed(sys.executable, "-c", program, *files, cwd=tmp_path).splitlines()[-1])
-    expected = Classifier.load(run / "task-003").predict(files)
-    assert answers == [
-        [item.label, pytest.approx(item.score, abs=1e-4), pytest.approx(item.novelty, abs=1e-3)] for item in expected
-    ]
+def odd_files(folder):
+    """Each is another picture to whoever reads it naively."""
+    folder.mkdir()
+    photo, turned = tiny.images("red 5", 1)[0].resize((50, 31)), Image.Exif()
+    turned[ExifTags.Base.Orientation] = 6
+    photo.rotate(90, expand=True).save(folder / "turned.jpg", exif=turned)
+    photo.resize((400, 300)).save(folder / "large.jpg")
+    Image.merge("RGBA", [*photo.split(), Image.linear_gradient("L").resize(photo.size)]).save(folder / "clear.png")
+    Image.fromarray(np.asarray(photo.convert("L")).astype(np.uint16) * 16).save(folder / "deep.png")
+    return folder
+
+
+def test_the_handler_gives_predicts_answers_without_torch(adapter_copy, cli, tmp_path):
+    config = adapter_copy / "preprocessor_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"bit_depth": 12, "reduce_jpegs": True}))
+    assert cli("export", adapter_copy, "--output_dir", tmp_path / "served", "--reject_rate", 0.5).status == 0
+    photos = tiny.write_folder(odd_files(tmp_path / "photos"), ["red 0", "blue 1"], 3, "test")
+    program = WITHOUT_TORCH + "import runpy; runpy.run_path('served/handler.py', run_name='__main__')"
+    printed = succeed(sys.executable, "-c", program, photos, "--reject_rate", 0.1, cwd=tmp_path)
+    expected = cli("predict", adapter_copy, photos, "--json", "--reject_rate", 0.1).out
+    found, wanted = ({line["path"]: line for line in map(json.loads, out.splitlines())} for out in (printed, expected))
+    assert len(found) == 10 and found == {path: pytest.approx(line, abs=1e-3) for path, line in wanted.items()}
+
+    handler, content = EndpointHandler(tmp_path / "served"), (photos / "clear.png").read_bytes()
+    answer = wanted[str(photos / "clear.png")]
+    for inputs in (content, base64.b64encode(content).decode(), Image.open(io.BytesIO(content))):
+        reply = handler({"inputs": inputs, "parameters": {"top_k": 2}})
+        assert len(reply) == 2 and reply[0]["score"] == pytest.approx(answer["score"], abs=1e-3)
+    with pytest.raises(ValueError, match=r"base64|not an image"):
+        handler({"inputs": str(photos / "clear.png")})
+
     session = onnxruntime.InferenceSession(tmp_path / "served/model.onnx")
     pixels = tiny.pixels(["red 0", "blue 1", "green 0"], 8).numpy()
     rejected, novelty = session.run(["rejected", "novelty"], {"pixel_values": pixels})
@@ -39,10 +67,21 @@ def test_the_guides_program_gives_predicts_answers_without_torch(run, cli, tmp_p
     assert rejected.tolist() == (novelty > 0.5).tolist() and 8 <= rejected.sum() < 24
 
     written = {path.name: path.read_bytes() for path in (tmp_path / "served").iterdir()}
-    assert set(written) == {"model.onnx", "classes.json", "preprocessor_config.json"}
+    assert set(written) == {"model.onnx", "classes.json", "preprocessor_config.json", "handler.py", "requirements.txt"}
+    assert written["handler.py"] == (ROOT / "nhlora_hf/handler.py").read_bytes()
     assert not any(str(local).encode() in written["model.onnx"] for local in (ROOT, sys.prefix, tmp_path))
-    again = cli("export", run / "task-002", "--output_dir", tmp_path / "served")
+    again = cli("export", adapter_copy, "--output_dir", tmp_path / "served")
     assert again.status == 1 and "never overwritten" in again.err
+
+    (tmp_path / "served/handler.py").write_text("raise SystemExit('the server runs no code from a folder')")
+    program = "import sys; sys.modules['torch'] = None; from nhlora_hf.cli.main import main; main()"
+    words = [sys.executable, "-c", program, "serve", tmp_path / "served", "--port", "0"]
+    with subprocess.Popen(words, cwd=ROOT, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            best = InferenceClient(server.stdout.readline().split()[-1]).image_classification(content)[0]
+        finally:
+            server.terminate()
+    assert (best.label, best.score) == (reply[0]["label"], pytest.approx(reply[0]["score"]))
 
 
 @pytest.mark.parametrize(("method", "kind"), [("nhlora", Dinov2Model), ("nhlora_paper", tiny.ViTModel)])
@@ -60,6 +99,30 @@ def test_a_large_bank_at_another_image_size_exports_with_its_rejections(tmp_path
         logits, rejected = session.run(["logits", "rejected"], {"pixel_values": pixels[:batch].numpy()})
         np.testing.assert_allclose(logits, expected[:batch], atol=1e-4)
     assert rejected.tolist() == head.rejects(expected).tolist() and rejected.sum() == 3
+
+
+@pytest.mark.parametrize("size", [(45, 70), (71, 44), (16, 16), (5, 200)])
+def test_the_handler_crops_as_transformers_does(size):
+    processor, image = centre_crop_processor(16), tiny.images("red 0", 1)[0].resize(size)
+    found = pixel_values(json.loads(processor.to_json_string()), image)
+    np.testing.assert_allclose(found, preprocess(processor, image), atol=1e-6)
+
+
+def test_an_int8_export_checks_itself_and_ignores_the_rest_of_the_batch(run, cli, tmp_path):
+    photos, served = tiny.write_folder(tmp_path / "photos", tiny.names("red"), 5, "test"), tmp_path / "served"
+    outcome = cli("export", run, "--output_dir", served, "--precision", "int8", "--check_on", photos)
+    files, handler = sorted(photos.rglob("*.png")), EndpointHandler(served)
+    labels = [handler({"inputs": file.read_bytes()})[0]["label"] for file in files]
+    same = sum(label == exact.label for label, exact in zip(labels, Classifier.load(run).predict(files), strict=True))
+    assert f"({same} of 20 labels as in float32)" in outcome.out and same >= 17
+
+    pixels = np.stack([handler.pixels(file.read_bytes()) for file in files[:2]])
+    pixels[1] *= 50
+    alone, together = handler.score(pixels[:1])[0].logits, handler.score(pixels)[0].logits
+    np.testing.assert_allclose(alone, together, atol=1e-4)
+    graph = onnx.load(served / "model.onnx").graph
+    assert sum(node.op_type == "MatMulInteger" for node in graph.node) == 3 * 6 - 1  # the last keys are folded in
+    assert not [t.name for t in graph.initializer if t.data_type == onnx.TensorProto.FLOAT and t.dims == [32, 64]]
 
 
 def test_what_cannot_be_exported_leaves_no_folder(base, run, tmp_path, monkeypatch):

@@ -1,0 +1,93 @@
+"""`nhlora serve`. For an exported folder it imports no torch."""
+
+import argparse
+import ipaddress
+import logging
+import os
+import socket
+import threading
+from functools import partial
+from pathlib import Path
+
+from nhlora_hf.cli.libraries import quieten_libraries
+from nhlora_hf.errors import NHLoraError, refusing, require, require_extra
+from nhlora_hf.handler import MAX_PIXELS, MODEL_NAME, EndpointHandler, Parameters
+from nhlora_hf.serving.versions import Model, Versions
+from nhlora_hf.text import expand_home
+
+TOKEN_VARIABLE = "NHLORA_TOKEN"
+HUB_POLL_SECONDS = 60
+logger = logging.getLogger(__name__)
+
+
+def serve(options: argparse.Namespace) -> None:
+    require_extra("nhlora serve", "starlette", "uvicorn", "python_multipart", "prometheus_client")
+    import uvicorn
+
+    from nhlora_hf.serving.app import Limits, Service
+
+    for name in ("max_body_mb", "max_megapixels", "max_queue", "max_batch"):
+        require(0 < getattr(options, name) < 1e6, f"{name} must be above 0, and below a million")
+    require(options.max_megapixels * 1e6 <= MAX_PIXELS, f"max_megapixels is at most {MAX_PIXELS // 10**6}")
+    require(0 <= options.reload_seconds < 1e6, "reload_seconds must be 0 or more, and below a million")
+    require(0 <= options.port < 2**16, "port must be between 0 and 65535")
+    token = os.environ.get(TOKEN_VARIABLE) if options.token is None else options.token
+    require(token != "", f"the token is empty; give one, or leave out --token and {TOKEN_VARIABLE}")
+    limits = Limits(
+        int(options.max_body_mb * 1e6), int(options.max_megapixels * 1e6), options.max_queue, options.max_batch
+    )
+    with refusing("cannot serve", ValueError):
+        defaults = Parameters.read({key: getattr(options, key) for key in ("top_k", "reject", "reject_rate")})
+
+    with _listening(options.host, options.port) as listener:
+        with refusing(f"cannot serve {options.adapter}", ValueError):
+            versions = Versions(partial(_locate, options.adapter), partial(_load, options), defaults)
+        host, port = listener.getsockname()[:2]
+        if not token and not ipaddress.ip_address(host).is_loopback:
+            logger.warning("anyone who can reach %s may use this server; set %s to need a token", host, TOKEN_VARIABLE)
+        stop, seconds = threading.Event(), options.reload_seconds
+        if seconds:
+            seconds = seconds if Path(expand_home(options.adapter)).exists() else max(seconds, HUB_POLL_SECONDS)
+            threading.Thread(target=versions.watch, args=(seconds, stop), daemon=True).start()
+        app = Service(versions, limits, defaults, token).app()
+        address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        print(f"serving {len(versions.current.model.classes)} classes at {address}", flush=True)
+        try:
+            uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", ws="none")).run([listener])
+        finally:
+            stop.set()
+
+
+def _listening(host: str, port: int) -> socket.socket:
+    """Bound before the model loads, so that a port in use is known at once."""
+    with refusing(f"cannot listen on {host}:{port}", OSError, advice="choose another --host or --port"):
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each reply's body would wait 40 ms
+    return listener
+
+
+def _locate(location: str) -> Path:
+    folder = Path(expand_home(location))
+    if (folder / MODEL_NAME).exists():
+        return folder.resolve()
+    from nhlora_hf.storage.download import fetch_adapter
+
+    return fetch_adapter(location)[0].resolve()
+
+
+def _load(options: argparse.Namespace, folder: Path) -> Model:
+    """An export runs on the package's handler, and never on the file of that name in its folder."""
+    if (folder / MODEL_NAME).exists():
+        require(options.precision in (None, "auto"), "an export keeps its precision; leave out --precision")
+        require_extra("serving an export", "onnxruntime")
+        try:
+            return EndpointHandler(folder)
+        except Exception as error:  # ONNX Runtime's have no common base
+            raise NHLoraError(f"the export is damaged: {error}") from error
+    quieten_libraries()
+    from nhlora_hf.classifier.served import ServedClassifier
+    from nhlora_hf.cli.predict import load_classifier
+
+    is_local = Path(expand_home(options.adapter)).exists()  # the Hub's id also leads to what the snapshot lacks
+    adapter = str(folder) if is_local else f"{options.adapter.partition('@')[0]}@{folder.name}"
+    return ServedClassifier(load_classifier(adapter, options.base_model, options.precision or "float32"))

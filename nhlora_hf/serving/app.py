@@ -1,0 +1,125 @@
+"""The server's routes: Hugging Face's image-classification task, with a page, its description, health and metrics."""
+
+import asyncio
+import logging
+import math
+import os
+import secrets
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from nhlora_hf.errors import first_line
+from nhlora_hf.handler import Parameters, TooLargeError
+from nhlora_hf.serving.batching import Batcher
+from nhlora_hf.serving.monitoring import Metrics
+from nhlora_hf.serving.requests import read_request
+from nhlora_hf.serving.versions import Versions
+
+DECODERS = 4
+FILES = {
+    "/": ("page.html", "text/html"),
+    "/page.js": ("page.js", "text/javascript"),
+    "/openapi.json": ("openapi.json", "application/json"),
+}
+POLICY = "default-src 'self'; img-src blob: data:; style-src 'unsafe-inline'; frame-ancestors 'none'"
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Limits:
+    body_bytes: int
+    pixels: int
+    queue: int  # requests that are being read, are waiting or are being scored
+    batch: int
+
+
+class Service:
+    def __init__(self, versions: Versions, limits: Limits, defaults: Parameters, token: str | None) -> None:
+        self.versions, self.limits, self.defaults, self.token = versions, limits, defaults, token
+        self.metrics, self._in_flight = Metrics(versions), 0
+        self.metrics.in_flight.set_function(lambda: self._in_flight)
+        self._batcher = Batcher(limits.batch, self.metrics.batches.observe)
+        self._decoders = ThreadPoolExecutor(min(DECODERS, os.cpu_count() or 1))
+
+    def app(self) -> Starlette:
+        routes = [Route("/", self.classify, methods=["POST"]), *(Route(path, _file) for path in FILES)]
+        routes += [Route("/health", self.health), Route("/metrics", self.show_metrics)]
+        return Starlette(routes=routes, exception_handlers={HTTPException: _refusal})
+
+    async def classify(self, request: Request) -> Response:
+        started = time.perf_counter()
+        try:
+            response = await self._admitted(request)
+            self.metrics.latency.observe(time.perf_counter() - started)
+        except HTTPException as error:
+            response = _refusal(request, error)
+        except Exception as error:
+            logger.warning("a request failed: %s", first_line(error))
+            response = JSONResponse({"error": "the server failed; its log says why"}, 500)
+        self.metrics.requests.labels(response.status_code).inc()
+        return response
+
+    async def _admitted(self, request: Request) -> Response:
+        self._authorise(request)
+        if self._in_flight >= self.limits.queue:
+            raise HTTPException(503, f"the queue of {self.limits.queue} requests is full", {"Retry-After": "1"})
+        self._in_flight += 1
+        try:
+            return await self._answer(request)
+        except ValueError as error:
+            raise HTTPException(413 if isinstance(error, TooLargeError) else 400, first_line(error)) from error
+        finally:
+            self._in_flight -= 1
+
+    async def _answer(self, request: Request) -> Response:
+        image, given = await read_request(request, self.limits.body_bytes)
+        parameters, version = self._parameters(given), self.versions.current
+        model = version.model
+        pixels = await asyncio.wrap_future(self._decoders.submit(model.pixels, image, self.limits.pixels))
+        scored = await self._batcher.score(model, pixels)
+        reply = parameters.reply(model.classes, scored)
+        # At the server's own rate, whatever the request asked for: the share must mean the same from day to day.
+        unlike = Parameters(reject=True, reject_rate=self.defaults.reject_rate).rejects(scored)
+        self.metrics.count(model.classes[scored.logits.argmax()], unlike, scored.novelty)
+        headers = {"X-Model-Version": version.name, "X-Unlike": str(unlike).lower()}
+        novelty = {} if math.isnan(scored.novelty) else {"X-Novelty": f"{scored.novelty:.6f}"}
+        return JSONResponse(reply, headers=headers | novelty)
+
+    def _parameters(self, given: dict[str, Any]) -> Parameters:
+        rate = {"reject_rate": None} if given.get("reject") in (False,) else {}  # as the server's rate implies `reject`
+        return Parameters.read(vars(self.defaults) | rate | given)
+
+    async def health(self, request: Request) -> Response:
+        version, failed = self.versions.current, self.versions.problem is not None
+        facts = {"version": version.name, "classes": len(version.model.classes), "reload_failed": failed}
+        return JSONResponse({"status": "ok", **facts})
+
+    async def show_metrics(self, request: Request) -> Response:
+        self._authorise(request)
+        return Response(self.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+
+    def _authorise(self, request: Request) -> None:
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        matches = secrets.compare_digest(given.encode("latin-1"), (self.token or "").encode())
+        if self.token and not (matches and scheme.lower() == "bearer"):
+            raise HTTPException(401, "send the header Authorization: Bearer TOKEN", {"WWW-Authenticate": "Bearer"})
+
+
+async def _file(request: Request) -> Response:
+    name, kind = FILES[request.scope["path"]]
+    content = files("nhlora_hf.serving").joinpath(name).read_bytes()
+    return Response(content, media_type=kind, headers={"Content-Security-Policy": POLICY})
+
+
+def _refusal(request: Request, error: Any) -> Response:
+    return JSONResponse({"error": error.detail}, error.status_code, error.headers)
