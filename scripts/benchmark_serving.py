@@ -50,7 +50,7 @@ class Bench:
 
     @cached_property
     def examples(self) -> Any:
-        return load_examples(self.options.dataset, ["validation"], None, None, False)
+        return load_examples(self.options.dataset, ["test"], None, None, False)
 
     @cached_property
     def adapter(self) -> Path:
@@ -119,7 +119,7 @@ def files(bench: Bench) -> Rows:
 
 
 def agreement(bench: Bench) -> Rows:
-    """With float32, on validation images as they are."""
+    """With float32, on test images as they are."""
     chosen = range(0, len(bench.examples), max(len(bench.examples) // bench.options.checked, 1))
     images, truth = [bench.examples.image(index) for index in chosen], [bench.examples.labels[i] for i in chosen]
     handler, exact = EndpointHandler(bench.export("int8")), [each.label for each in bench.classifier.predict(images)]
@@ -193,7 +193,7 @@ def learning(bench: Bench) -> Rows:
         classifier, started = Classifier.create(base), time.perf_counter()
         classifier.learn(bench.options.dataset, bench.work / f"{precision}-{time.time_ns()}", precision=precision)
         seconds.append(time.perf_counter() - started)
-        accuracies.append(classifier.evaluate(bench.options.dataset, split="validation")["accuracy"])
+        accuracies.append(classifier.evaluate(bench.options.dataset)["accuracy"])
     return {"learn_auto": compare(seconds[:1], seconds[1:]) | {"accuracies": accuracies}}
 
 
@@ -230,7 +230,7 @@ GROUPS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--adapter", required=True, help="one that knows the classes of the data")
-    parser.add_argument("--dataset", required=True, help="with a validation split")
+    parser.add_argument("--dataset", required=True, help="with the splits train and test")
     parser.add_argument("--work", type=Path, required=True, help="a folder for photos and exports, which are kept")
     parser.add_argument("--released", type=Path, help="for small_rounds: a checkout of release 0.1.0")
     parser.add_argument("--run", type=Path, help="for reloads: a run folder of three tasks, on a small backbone")

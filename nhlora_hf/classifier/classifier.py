@@ -1,7 +1,4 @@
-"""`Classifier`: a published adapter with its backbone and preprocessing, for people with folders of photos.
-
-What only learning, evaluating, reviewing or exporting needs is imported there, so that prediction starts sooner.
-"""
+"""`Classifier`: an adapter with its backbone and preprocessing. Its methods import what prediction does not need."""
 
 import logging
 from collections.abc import Iterable, Sequence
@@ -249,11 +246,8 @@ class Classifier:
             data, ["train"], image_column, label_column, skip_unreadable, unlabeled, first_round=first
         )
         examples = learning.in_order_begun(examples, args.output_dir) if args.resume else examples
-        old = (
-            None
-            if rehearse is None
-            else load_examples(rehearse, ["train"], image_column, label_column, skip_unreadable)
-        )
+        reading = ["train"], image_column, label_column, skip_unreadable
+        old = None if rehearse is None else load_examples(rehearse, *reading)
         task = Task(examples, replace=replace, unlabeled=unlabeled, rehearse=old)
         found = findings(examples, self.classes, unlabeled)
         if finished is not None:

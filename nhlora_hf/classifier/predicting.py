@@ -66,14 +66,14 @@ def _is_one_image(images: object) -> bool:
     return isinstance(images, str | bytes | Path | Image.Image)
 
 
-def in_batches(items: Iterable[Item], device: torch.device) -> Iterator[list[Item]]:
-    """Of pixel values, and whatever else comes among them. The first holds one, so that its answer comes at once."""
-    batch, size, most = [], 1, BATCH_SIZE
+def in_batches(items: Iterable[Item], device: torch.device, first: int = BATCH_SIZE) -> Iterator[list[Item]]:
+    """Of pixel values, and whatever else comes among them. A small `first` batch gives its answer at once."""
+    batch, size, most = [], first, BATCH_SIZE
     for item in items:
         batch.append(item)
         if isinstance(item, Tensor) and device.type == "cpu":
             most = min(max(CPU_BATCH_PIXELS * torch.get_num_threads() // item[0].numel(), 1), BATCH_SIZE)
-        if len(batch) >= size:
+        if len(batch) >= min(size, most):
             yield batch
             batch, size = [], most
     if batch:

@@ -63,7 +63,7 @@ def predict(options: argparse.Namespace) -> None:
 def _outcomes(
     classifier: Classifier, scorer: Scorer, images: list[tuple[str, Source]]
 ) -> Iterator[Prediction | NHLoraError]:
-    for batch in in_batches(read_ahead(classifier.processor, images), classifier.model.device):
+    for batch in in_batches(read_ahead(classifier.processor, images), classifier.model.device, first=1):
         readable = [pixels for pixels in batch if isinstance(pixels, torch.Tensor)]
         answers = iter(scorer(torch.stack(readable)) if readable else [])
         for pixels in batch:
