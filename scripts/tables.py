@@ -99,11 +99,11 @@ def fields() -> Table:
     return [*table, ["mean", *map(percent, means)]]
 
 
-def poolings(*protocols: str) -> Table:
+def defaults(*protocols: str) -> Table:
     rows = [
         [f"`{p}`", *(percent(read(f"{p}-{run}")["final_accuracy"]) for run in ("nhlora", "default"))] for p in protocols
     ]
-    return [["Final accuracy of `nhlora`, %", "`prefix_grid: 2`", "default"], *rows]
+    return [["Final accuracy of `nhlora`, %", "the planner", "today's defaults"], *rows]
 
 
 def year() -> Table:
@@ -151,7 +151,7 @@ TABLES: dict[str, Any] = {
     table.__name__: table
     for table in [
         *(decisions, loader, many_images, many_tasks, metrics, rejection, speed, unlabeled, year),
-        *(fields, old_classes, poolings, trainers),
+        *(defaults, fields, old_classes, trainers),
         *review_tables.TABLES,
         *combining_tables.TABLES,
         *(comparisons.ablations, comparisons.comparison, comparisons.costs, comparisons.lengths),

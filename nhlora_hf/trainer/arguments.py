@@ -152,11 +152,13 @@ class ContinualArguments(TrainingArguments):
             values: By key. One that the user set is passed over.
         """
         defaults = {key: value for key in values if isinstance(value := getattr(self, key), DefaultFloat | DefaultInt)}
-        vars(self).update({key: values[key] for key in defaults})
+        for key in defaults:
+            setattr(self, key, values[key])
         try:
             yield
         finally:
-            vars(self).update(defaults)
+            for key, value in defaults.items():
+                setattr(self, key, value)
 
     def result_settings(self) -> dict[str, Any]:
         batch = self.per_device_train_batch_size * self.gradient_accumulation_steps * self.world_size
