@@ -31,11 +31,11 @@ def main() -> None:
     for pooling, grid in [("", None), (", under `prefix_grid: 2`", 2)]:
         with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
             before = Classifier.create(image_size=options.image_size, config=NHLoraConfig(prefix_grid=grid))
-            before.learn(of_domain(splits["train"], options.labelled), Path(scratch, "before"))
+            before.learn(of_domain(splits["train"], options.labelled), Path(scratch, "before"), precision="float32")
             for domain in options.unlabeled:
                 after = Classifier.load(Path(scratch, "before"))
                 images = of_domain(splits["train"], domain).select_columns("image")
-                after.learn(images, Path(scratch, domain), unlabeled=True)
+                after.learn(images, Path(scratch, domain), unlabeled=True, precision="float32")
                 tests = {name: of_domain(splits[options.split], name) for name in (domain, options.labelled)}
                 figures[domain + pooling] = {
                     name: [own.evaluate(test)["accuracy"] for own in (before, after)] for name, test in tests.items()

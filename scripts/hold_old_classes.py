@@ -31,10 +31,10 @@ def unlabeled(train: Examples, test: Examples, size: int, scratch: Path) -> dict
     """Ten labelled images a class, then a hundred a class, greyed and blurred. Accuracy before and after."""
     names, classifier = train.classes[:CLASSES], Classifier.create(image_size=size)
     tests = {"old": first(test, dict.fromkeys(names)), "new": first(test, dict.fromkeys(names), degraded=True)}
-    classifier.learn(first(train, dict.fromkeys(names, 10)), scratch / "labelled")
+    classifier.learn(first(train, dict.fromkeys(names, 10)), scratch / "labelled", precision="float32")
     before = {domain: classifier.evaluate(images)["accuracy"] for domain, images in tests.items()}
     images = first(train, dict.fromkeys(names, 100), degraded=True).select_columns("image")
-    classifier.learn(images, scratch / "unlabeled", unlabeled=True)
+    classifier.learn(images, scratch / "unlabeled", unlabeled=True, precision="float32")
     return {domain: [before[domain], classifier.evaluate(images)["accuracy"]] for domain, images in tests.items()}
 
 
@@ -43,7 +43,7 @@ def merged(train: Examples, test: Examples, size: int, scratch: Path) -> dict[st
     names, classifier = train.classes[:CLASSES], Classifier.create(image_size=size)
     merge = dict(zip(names[:5], names[-5:], strict=True))
     counts = dict.fromkeys(names, 10) | dict.fromkeys(merge.values(), 100)
-    classifier.learn(first(train, counts), scratch / "apart")
+    classifier.learn(first(train, counts), scratch / "apart", precision="float32")
 
     def recall(name: str, answer: str) -> float:
         predictions = classifier.predict(first(test, {name: None})["image"])

@@ -48,7 +48,12 @@ def main() -> None:
     classifier = Classifier.create(keys.base_model, image_size=keys.image_size, config=keys.config())
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
         for number, sizes in enumerate(rounds):
-            classifier.learn(first_of_each(splits["train"], sizes), Path(scratch, str(number)), label_column=LABEL)
+            classifier.learn(
+                first_of_each(splits["train"], sizes),
+                Path(scratch, str(number)),
+                label_column=LABEL,
+                precision="float32",
+            )
     tested = first_of_each(splits[options.split], dict.fromkeys(classifier.classes, TEST_IMAGES))
     report = classifier.evaluate(tested, label_column=LABEL)
     large = [entry for name, entry in report["classes"].items() if name in rounds[0]]

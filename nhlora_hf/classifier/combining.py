@@ -48,6 +48,7 @@ STRUCTURE = {
     "adapted layers": "layers_to_transform target_modules shared_rank",
     "routing": "top_k router_temperature",
 }
+MAY_DIFFER = ("bit_depth", "reduce_jpegs")  # in the preprocessing
 logger = logging.getLogger(__name__)
 
 
@@ -174,7 +175,7 @@ def _require_alike(first: Stored, other: Stored) -> None:
         found = {(part, key): getattr(own.config, key) for part, keys in STRUCTURE.items() for key in keys.split()}
         found["adapted layers", "target_modules"] = sorted(own.config.target_modules)
         fields = own.processor.to_dict().items()
-        return found | {("preprocessing", key): value for key, value in fields if key != "bit_depth"}
+        return found | {("preprocessing", key): value for key, value in fields if key not in MAY_DIFFER}
 
     ours, theirs = facts(first), facts(other)
     for part, key in ours | theirs:

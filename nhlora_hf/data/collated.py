@@ -69,7 +69,7 @@ class CollatedExamples(Examples):
         labels = [_name(names, label) for label in ids]
         return cls(batches, list(range(len(ids))), labels, order, digest=digest.hexdigest()[:16])
 
-    def image(self, index: int) -> Any:
+    def image(self, index: int, least_side: int | None = None) -> Any:
         return self.source(index)["pixel_values"][0]
 
     @property

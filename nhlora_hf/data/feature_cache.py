@@ -13,7 +13,7 @@ from nhlora_hf.data.disk_cache import GIGABYTE, DiskCache, StateFile
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.images import is_deep
 from nhlora_hf.data.pass_progress import with_bar
-from nhlora_hf.data.preprocessing import preprocess
+from nhlora_hf.data.preprocessing import jpeg_side, preprocess
 from nhlora_hf.distributed import on_main_process, rank, sum_over_processes, world_size
 
 
@@ -87,7 +87,8 @@ class FeatureCache:
         return 0.0 if self.kept is None or self.file else self.kept.nbytes / GIGABYTE
 
     def pixels(self, indices: list[int]) -> Tensor:
-        return torch.stack([preprocess(self.processor, self.examples.image(index)) for index in indices])
+        side = jpeg_side(self.processor)
+        return torch.stack([preprocess(self.processor, self.examples.image(index, side)) for index in indices])
 
     def hidden(self, indices: Tensor) -> Tensor:
         if self.kept is None:

@@ -10,7 +10,7 @@ from torch.utils.data import Dataset
 
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.feature_cache import FeatureCache
-from nhlora_hf.data.preprocessing import preprocess
+from nhlora_hf.data.preprocessing import jpeg_side, preprocess
 from nhlora_hf.distributed import sum_over_processes
 from nhlora_hf.evaluation.efficiency import inference_time_ratio
 from nhlora_hf.methods.interface import PROBE, ContinualMethod
@@ -29,7 +29,7 @@ class LabelledPixels(Dataset[dict[str, Any]]):
         return len(self.examples)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        pixels = preprocess(self.processor, self.examples.image(index))
+        pixels = preprocess(self.processor, self.examples.image(index, jpeg_side(self.processor)))
         return {"pixel_values": pixels, "labels": self.rows[self.examples.labels[index]]}
 
 

@@ -41,7 +41,7 @@ class _Scale:
 class _Kept(Examples):
     """Its sources are the images, and the `_Scale` that finishes them."""
 
-    def image(self, index: int) -> Any:
+    def image(self, index: int, least_side: int | None = None) -> Any:
         images, scale = self.sources
         return scale.pixels(images[index])
 
