@@ -11,7 +11,7 @@ from nhlora_hf.data.augmentation import CropAndTurn
 from nhlora_hf.data.disk_cache import StateFile
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.feature_cache import FeatureCache, FrozenBlocks
-from nhlora_hf.data.preprocessing import as_rgb, preprocess
+from nhlora_hf.data.preprocessing import as_rgb, jpeg_side, preprocess
 from nhlora_hf.errors import NHLoraError
 
 # An image goes on through the image processor. A tensor is taken for finished pixel values.
@@ -45,7 +45,7 @@ class TrainingItems(Dataset[dict[str, Any]]):
             return item | {"hidden": self.source[index]}
         if isinstance(self.source, StateFile):
             return item | {"hidden": self.source.read(index)}
-        image = self.source.image(index)
+        image = self.source.image(index, None if self.transform else jpeg_side(self.processor))  # a transform may zoom
         image = image if isinstance(image, Tensor) else as_rgb(self.processor, image)
         pixels = preprocess(self.processor, self.transform(image) if self.transform else image)
         return item | {"pixel_values": self.augmentation(pixels) if self.augmentation else pixels}
