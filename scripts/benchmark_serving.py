@@ -30,6 +30,7 @@ from nhlora_hf.cli.main import main as nhlora
 from nhlora_hf.data.preprocessing import reducing_jpegs
 from nhlora_hf.data.sources import load_examples
 from nhlora_hf.handler import EndpointHandler
+from nhlora_hf.tuner.adapter import Adapter
 
 ROOT = Path(__file__).parents[1]
 CLIENTS = 8
@@ -64,6 +65,10 @@ class Bench:
     def classifier(self) -> Classifier:
         return Classifier.load(self.adapter).to(self.device)
 
+    @property
+    def base(self) -> str:
+        return str(Adapter(self.classifier.model).config.base_model_name_or_path)
+
     def export(self, precision: str) -> Path:
         return self.made(precision, lambda folder: Classifier.load(self.adapter).export(folder, precision=precision))
 
@@ -90,7 +95,7 @@ class Bench:
         return run
 
     def against_pipeline(self, works: dict[str, Any], files: list[Path], batches: list[int]) -> Rows:
-        base, names = self.classifier.model.active_peft_config.base_model_name_or_path, list(map(str, files))
+        base, names = self.base, list(map(str, files))
         piped = transformers.pipeline("image-classification", base, device=self.device, dtype=torch.float32)
         references = {f"pipeline {batch}": partial(piped, names, batch_size=batch) for batch in batches}
         piped(names[:2]), self.command(files[:2])()
@@ -109,7 +114,7 @@ def prepare(bench: Bench) -> Rows:
 def files(bench: Bench) -> Rows:
     small, large = bench.photos((500, 375), bench.options.files), bench.photos((4000, 3000), bench.options.files // 4)
     works: dict[str, Any] = {"predict": bench.command(small)}
-    if fast_precisions(bench.device):
+    if "bfloat16" in fast_precisions(bench.device):
         works["predict_auto"] = bench.command(small, Classifier.load(bench.adapter).to(bench.device, precision="auto"))
     for precision in ("float32", "int8"):
         handler = EndpointHandler(bench.export(precision))
@@ -188,7 +193,7 @@ def learning(bench: Bench) -> Rows:
     """Only where `auto` is not float32."""
     if "bfloat16" not in fast_precisions(bench.device):
         return {}
-    base, seconds, accuracies = bench.classifier.model.active_peft_config.base_model_name_or_path, [], []
+    base, seconds, accuracies = bench.base, [], []
     for precision in ("auto", "float32"):
         classifier, started = Classifier.create(base), time.perf_counter()
         classifier.learn(bench.options.dataset, bench.work / f"{precision}-{time.time_ns()}", precision=precision)

@@ -29,6 +29,19 @@ SPEED = {
     "onnx_1": ("ONNX Runtime, batch 1", "torch"),
     "onnx_32": ("ONNX Runtime, batch 32", "torch"),
 }
+SERVING = {
+    "predict": ("`predict`, 500 px", "the pipeline", "1 or more"),
+    "predict_auto": ("`predict --precision auto`", "the pipeline", "2.5"),
+    "export_float32": ("the export, an image at a time", "the pipeline", ""),
+    "export_int8": ("the int8 export, likewise", "the pipeline", "3, with int8 units"),
+    "int8_size": ("the int8 export's size", "float32", "0.33 or less"),
+    "predict_large": ("`predict`, 12 megapixels", "the pipeline", "2.5"),
+    "serve": ("`serve`, eight clients", "`predict`", "0.85"),
+    "learn_auto": ("`learn`", "float32", "0.5 or less"),
+    "round_after_200": ("a round of 20 images, after 200", "0.1.0", "0.33 or less"),
+    "round_after_2500": ("the same, after 2,500", "0.1.0", "0.33 or less"),
+    "help": ("`nhlora --help`", "importing PEFT", "0.05 or less"),
+}
 
 
 def read(name: str) -> Any:
@@ -125,6 +138,32 @@ def speed() -> Table:
     return table
 
 
+def serving() -> Table:
+    rows, table = read("serving"), [["Work", "Against", "Aim", "Ratio", "Range", "Ours", "Reference"]]
+    for key, words in SERVING.items():
+        if row := rows.get(key):
+            sides = [f"{row[side]:.3g} {row['unit']}" for side in ("ours", "reference")]
+            table.append([*words, f"{row['ratio']:.2f}", f"{row['low']:.2f} to {row['high']:.2f}", *sides])
+        else:
+            table.append([*words, "not measured", "", "", ""])
+    return table
+
+
+def agreement() -> Table:
+    rows = [
+        [name, f"{row['same']} of {row['images']}", percent(row["right"] / row["images"])]
+        for name, row in read("serving")["agreement"].items()
+    ]
+    return [["Precision", "Labels as in float32", "Accuracy, %"], *rows]
+
+
+def reloads() -> Table:
+    row = read("serving")["reloads"]
+    cells = [f"{row[key]:,}" for key in ("requests", "versions", "errors", "changed_labels")]
+    header = ["Requests", "Versions", "Errors", "Labels unlike `predict`'s", "Largest difference of a score"]
+    return [header, [*cells, f"{row['largest_change']:.0e}"]]
+
+
 def loader() -> Table:
     row = _timings()["loader"]
     return [["Images a second, one worker", "Range"], [str(row["rate"]), f"{row['low']} to {row['high']}"]]
@@ -151,6 +190,7 @@ TABLES: dict[str, Any] = {
     table.__name__: table
     for table in [
         *(decisions, loader, many_images, many_tasks, metrics, rejection, speed, unlabeled, year),
+        *(agreement, reloads, serving),
         *(defaults, fields, old_classes, trainers),
         *review_tables.TABLES,
         *combining_tables.TABLES,

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 def fast_precisions(device: torch.device) -> list[str]:
-    """Those that the device has units for, the best first. Emulated, either is slower than float32."""
+    """Those that the device has units for. Emulated, either is slower than float32."""
     if device.type == "cuda":
         return ["bfloat16"] if torch.cuda.is_bf16_supported(including_emulation=False) else []
     if device.type != "cpu" or not torch.backends.mkldnn.is_available():
@@ -34,9 +34,9 @@ def chosen_precision(asked: str, device: torch.device, width: int, learning: boo
     require_known([asked], PRECISIONS, "precision")
     require(asked != "int8" or not learning, "int8 cannot learn; choose float32, bfloat16 or auto")
     require(asked != "int8" or device.type == "cpu", "int8 runs only on the CPU; choose float32, bfloat16 or auto")
-    fast = [name for name in fast_precisions(device) if name != "int8" or not learning]
-    if asked == "auto":
-        return fast[0] if fast and width >= MIN_WIDTH else "float32"
+    fast = fast_precisions(device)
+    if asked == "auto":  # never int8, which can change one label in ten
+        return "bfloat16" if "bfloat16" in fast and width >= MIN_WIDTH else "float32"
     if asked not in ("float32", *fast):
         logger.warning("torch finds no %s units on this device, so float32 would probably be faster", asked)
     return asked

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nhlora_hf.heads.held_out import SCORED_AT_ONCE
 from nhlora_hf.review.whitening import Known, left_out_cosines
 
 MIN_IMAGES = 3  # in a class, for the others to speak against one of them
@@ -64,24 +65,29 @@ def _doubts(known: Known, cosines: Tensor, rows: Tensor, held: Tensor) -> tuple[
     """A label is taken to be right, or with some rate drawn at random. That rate and the softmax's scale are fitted."""
     numbers = {name: number for number, name in enumerate(known.names)}
     owners, counts = torch.tensor([numbers[name] for name in known.names]), known.statistics.counts
-    own, present = owners[rows, None] == owners, torch.isin(owners, owners[rows])
-    judged = (own * counts).sum(dim=1) + ~held >= MIN_IMAGES
+    present = torch.isin(owners, owners[rows])
+    judged = owners.bincount(counts)[owners[rows]] + ~held >= MIN_IMAGES
     prior = torch.where(present, 1.0, OLD_CLASS_ODDS).log().masked_fill(counts == 0, -torch.inf)
     if not judged.any() or len(owners[counts > 0].unique()) < 2:
         return torch.full((len(rows),), -torch.inf), rows
-    relative = cosines / cosines.amax(dim=1).mean().clamp_min(1e-6)
+    unit, parts = cosines.amax(dim=1).mean().clamp_min(1e-6), torch.arange(len(rows)).split(SCORED_AT_ONCE)
 
-    def odds(scale: Tensor) -> Tensor:
+    def split_logits(scale: Tensor, part: Tensor) -> tuple[Tensor, Tensor]:
+        """Those of the other classes' rows, and those of the label's own."""
+        logits, own = scale * (cosines[part] / unit) + prior, owners[rows[part], None] == owners
+        return logits.masked_fill(own, -torch.inf), logits.masked_fill(~own, -torch.inf)
+
+    def odds(scale: Tensor, part: Tensor) -> Tensor:
         """The log odds of another class, from the image alone."""
-        logits = scale * relative + prior
-        return logits.masked_fill(own, -torch.inf).logsumexp(dim=1) - logits.masked_fill(~own, -torch.inf).logsumexp(1)
+        others, own = split_logits(scale, part)
+        return others.logsumexp(dim=1) - own.logsumexp(dim=1)
 
-    against = torch.stack(list(map(odds, SCALES)))[:, None]
+    against = torch.stack([torch.cat([odds(scale, part) for part in parts]) for scale in SCALES])[:, None]
     right, each_wrong = 1 - ERROR_RATES[:, None], ERROR_RATES[:, None] / max(len(owners[rows].unique()) - 1, 1)
     likelihoods = (right * (-against).sigmoid() + each_wrong * against.sigmoid()).log()[:, :, judged].sum(dim=2)
     scale, rate = divmod(int((likelihoods + SCALE_PRIOR[:, None]).argmax()), len(ERROR_RATES))
     doubts = against[scale, 0] + (each_wrong / right)[rate].log()
-    rivals = (SCALES[scale] * relative + prior).masked_fill(own, -torch.inf).argmax(dim=1)
+    rivals = torch.cat([split_logits(SCALES[scale], part)[0].argmax(dim=1) for part in parts])
     return doubts.masked_fill(~judged, -torch.inf), rivals
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from nhlora_hf.heads.base import HeadSettings
 from nhlora_hf.heads.covariance import Covariances
+from nhlora_hf.heads.held_out import SCORED_AT_ONCE
 from nhlora_hf.heads.statistics import ClassStatistics
 
 
@@ -73,22 +74,20 @@ def left_out_cosines(known: Known, features: Tensor, rows: Tensor, held: Tensor)
     squares, share = residuals.square().sum(dim=1), held * counts[rows] / others / freedom
     stretch = share / (1 - share * squares).clamp_min(1e-3)  # without the image, u·v gains stretch (u·r)(v·r)
 
-    own, along, means_along = (
-        means[rows] - residuals * (held / others)[:, None],
-        (images * residuals).sum(1),
-        residuals @ means.T,
-    )
-    products, lengths = images @ means.T, means.square().sum(dim=1).repeat(len(rows), 1)
-    place = torch.arange(len(rows)), rows
-    products[place], lengths[place] = (images * own).sum(dim=1), own.square().sum(dim=1)
-    means_along[place] = (own * residuals).sum(dim=1)
-    products += (stretch * along)[:, None] * means_along
-    lengths += stretch[:, None] * means_along.square()
+    own, along = means[rows] - residuals * (held / others)[:, None], (images * residuals).sum(dim=1)
     norms = images.square().sum(dim=1) + stretch * along.square()
 
     # As in the head: the mean of few images is long with noise, which must not shrink its cosines.
     noise = (squares * (1 + stretch * squares)).mean() / counts.clamp_min(1)
     whole = means.square().sum(dim=1)
     signal = ((whole - noise).clamp_min(0.05 * whole) @ counts / counts.sum()).clamp_min(1e-12)
-    cosines = products / (norms[:, None] * lengths * signal / (signal + noise)).sqrt().clamp_min(1e-12)
-    return cosines.masked_fill(counts == 0, -1.0), means
+    cosines = images.new_empty(len(rows), len(means))
+    for part in torch.arange(len(rows)).split(SCORED_AT_ONCE):
+        products, lengths, means_along = images[part] @ means.T, whole.repeat(len(part), 1), residuals[part] @ means.T
+        place = torch.arange(len(part)), rows[part]
+        products[place], lengths[place] = (images[part] * own[part]).sum(dim=1), own[part].square().sum(dim=1)
+        means_along[place] = (own[part] * residuals[part]).sum(dim=1)
+        products += (stretch * along)[part, None] * means_along
+        lengths += stretch[part, None] * means_along.square()
+        cosines[part] = products / (norms[part, None] * lengths * signal / (signal + noise)).sqrt().clamp_min(1e-12)
+    return cosines.masked_fill_(counts == 0, -1.0), means

@@ -54,7 +54,7 @@ def units(monkeypatch):
     ("names", "predicting", "training"),
     [
         (["avx2", "avx512_f"], "float32", "float32"),
-        (["avx512_vnni"], "int8", "float32"),
+        (["avx512_vnni"], "float32", "float32"),
         (["avx512_vnni", "avx512_bf16"], "bfloat16", "bfloat16"),
     ],
 )
