@@ -164,6 +164,11 @@ def reloads() -> Table:
     return [header, [*cells, f"{row['largest_change']:.0e}"]]
 
 
+def many_classes() -> Table:
+    row = read("serving")["many_classes"]
+    return [["Classes in one round", "Peak memory, GB"], [f"{row['classes']:,}", f"{row['peak_gb']:.2f}"]]
+
+
 def loader() -> Table:
     row = _timings()["loader"]
     return [["Images a second, one worker", "Range"], [str(row["rate"]), f"{row['low']} to {row['high']}"]]
@@ -190,7 +195,7 @@ TABLES: dict[str, Any] = {
     table.__name__: table
     for table in [
         *(decisions, loader, many_images, many_tasks, metrics, rejection, speed, unlabeled, year),
-        *(agreement, reloads, serving),
+        *(agreement, many_classes, reloads, serving),
         *(defaults, fields, old_classes, trainers),
         *review_tables.TABLES,
         *combining_tables.TABLES,
