@@ -63,7 +63,7 @@ def how_it_trained(entry: dict[str, Any]) -> str:
     """Of a round that trained by need: what was chosen, and why."""
     effort, opened = entry["effort"], any(decision["action"] == "open_new_slot" for decision in entry["decisions"])
     how = [f"trained {'a new slot in ' * opened}{len(entry['decisions'])} blocks"]
-    how += [f"for {effort['epochs']:g} epochs"] if effort["epochs"] else []
+    how += [f"for {effort['epochs']:g} epoch{'s' * (effort['epochs'] != 1)}"] if effort["epochs"] else []
     how += [f"with {effort['augmentation']}"] if effort["augmentation"] else []
     how += [f"beside {entry['rehearsed']} old images"] if "rehearsed" in entry else []
     return f"{' '.join(how)}: {effort['reason']}"

@@ -65,7 +65,7 @@ class Setting:
 
     def lora_trainer(self, base: str, processor: Any, task: Task, batch: int, **arguments: Any) -> Trainer:
         """Stock PEFT on our modules and blocks, at the shared rank plus one slot's, under the stock `Trainer`."""
-        ours, view = NHLoraConfig(), backbone_of(load_backbone(base))
+        ours, view = NHLoraConfig(train_tasks="all"), backbone_of(load_backbone(base))
         blocks = ours.default_blocks(len(view.blocks))
         targets = [f"{index}.{path}" for index in blocks for path in view.projections(index, ours.target_modules)]
         del view

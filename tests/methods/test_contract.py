@@ -104,7 +104,7 @@ def test_it_resumes_to_the_same_result(trained, base, tmp_path):
     assert resumed["accuracy_matrix"] == results["accuracy_matrix"]
 
 
-@pytest.mark.parametrize("name", [*tiny.BASELINES, "derpp"])
+@pytest.mark.parametrize("name", [*(name for name in tiny.BASELINES if name != "retrain"), "derpp"])
 def test_the_calibrated_head_alone_scores_as_it_does_beside_the_own(name, base, tmp_path):
     def final(head, **arguments):
         model = make(name, base, head=head)

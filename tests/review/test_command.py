@@ -107,16 +107,16 @@ def test_one_image_can_be_reviewed_and_bad_input_writes_nothing(base, run, tmp_p
     assert [path.name for path in tmp_path.iterdir()] == ["one"]
 
 
-def test_the_heat_lies_on_what_tells_the_classes_apart(base, tmp_path):
-    def marked(name, count, split="train"):
-        images = tiny.images("grey 0", count, split + name, noise=5)
-        for image in images:
-            image.paste(name, (12, 0, 16, 4))
-        return images
-
-    classifier = Classifier.create(base)
-    classifier.learn({name: marked(name, 10) for name in ("red", "blue")}, tmp_path / "v1", effort="head")
-    pixels = classifier.processor(marked("red", 2, "test") + marked("blue", 2, "test"), return_tensors="pt")
-    heat = torch.stack([heat_map(Adapter(classifier.model), each) for each in pixels["pixel_values"]]).mean(dim=0)
-    assert heat.shape == (4, 4) and heat[0, 3] > heat.median()
+def test_masking_the_hottest_patches_costs_more_than_masking_the_coolest(base, tmp_path):
+    classifier, names, losses = Classifier.create(base), tiny.names("red"), []
+    classifier.learn(tiny.dataset(names), tmp_path / "v1", effort="head")
+    for pixels in tiny.pixels(names, 3):
+        heat = heat_map(Adapter(classifier.model), pixels)
+        places = heat.flatten().argsort().argsort().view(4, 4).repeat_interleave(4, 0).repeat_interleave(4, 1)
+        plain = pixels.mean(dim=(1, 2), keepdim=True)
+        batch = torch.stack([pixels, plain.where(places >= 12, pixels), plain.where(places < 4, pixels)])
+        logits = classifier.model(pixel_values=batch).logits.detach()
+        losses.append((logits[0] - logits[1:])[:, logits[0].argmax()])
+    hottest, coolest = torch.stack(losses).mean(dim=0)
+    assert hottest > max(coolest, 0)
     assert all(weight.grad is None for weight in classifier.model.parameters())

@@ -1,6 +1,6 @@
 """What an engineer with every image would do: train on all at once. It is not continual, and not rehearsal-free.
 
-It has LoRA on every linear layer of every block, and whatever NH-LoRA's hardest training has: the schedule, the
+It has LoRA on every linear layer but the last keys, and whatever NH-LoRA's hardest training has: the schedule, the
 augmentation, the margin, and the head with its patch tokens.
 """
 
@@ -52,7 +52,8 @@ class Retrain(Method):
                 f"{self.backbone.blocks_name}.{index}.{path}"
                 for index in self.layers
                 for path, layer in self.backbone.blocks[index].named_modules()
-                if isinstance(layer, nn.Linear)
+                # The last block's keys are read by their frozen weight alone, where only the class token attends.
+                if isinstance(layer, nn.Linear) and not (index == self.depth - 1 and path.endswith("k_proj"))
             ]
             inject_adapter_in_model(
                 LoraConfig(r=self.options.r, lora_alpha=self.options.r, target_modules=targets), self.base
