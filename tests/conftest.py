@@ -3,6 +3,7 @@
 import gc
 import importlib
 import os
+import re
 import shutil
 import tempfile
 from collections import namedtuple
@@ -31,6 +32,25 @@ Outcome = namedtuple("Outcome", "status out err")
 for module in processes.PRELOADED:
     importlib.import_module(module)
 gc.freeze()  # Trainer collects garbage twice a task, which would walk every imported module
+
+# Further cases of what a quicker test also covers. They would take CI past its 20 minutes; `pytest -m slow` runs them.
+SLOW = re.compile(
+    r"test_two_rounds_are_learnt_scored_edited_and_exported\[(?!siglip)"
+    r"|test_demo_learn_and_predict_run_once_installed\[git_url"
+    r"|test_sigkill_at_a_seeded_moment\[[1-9]"
+    r"|test_a_representation_benchmark_runs\[(rotated_mnist|cifar100_20|tiny_imagenet)"
+    r"|test_the_(stock_trainer|hand_written_loop)_runs_in_two_processes"
+    r"|test_a_merged_class_exports|exports_with_its_rejections\[nhlora_paper"
+    r"|test_a_stream_with_every_other_method\[(?!lora]|co2l]|retrain])"
+    r"|test_contract.py.*\[(cassle:|lump\+)"
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SLOW.search(item.nodeid):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture

@@ -52,7 +52,7 @@ def test_the_published_runs_used_the_defaults_or_are_marked(run):
     else:
         expected = dataclasses.asdict(get_method(name).Options(head="both")) | {"tasks": config["num_tasks"] or 6}
     if run.split("-")[0] not in comparisons.FIELDS:
-        expected["prefix_grid"] = 2  # as docs/results.md says
+        expected |= {"prefix_grid": 2, "train_tasks": "all"}  # as docs/results.md says
     if run.startswith("plain-"):
         assert recorded.items() <= (expected | PLAIN).items()
     else:

@@ -14,7 +14,7 @@ from nhlora_hf.tuner.record import AdapterRecord
 ROLES = ("q", "v", "mlp")
 PLANNED_BLOCKS = 6
 MAX_CLASSES = 100_000
-MAX_PARAMETERS = 2**29
+MAX_PARAMETERS = 2**30
 
 PRESETS: dict[str, dict[str, Any]] = {
     "nhlora": {},
