@@ -103,13 +103,19 @@ def trainers() -> Table:
 def fields() -> Table:
     """Accuracy, and the minutes of CPU time that the whole command took."""
     seconds, columns = read("field_seconds"), ("linear_probe", "head", "nhlora")
+
+    def cell(name: str) -> str:
+        return f"{percent(read(name)['final_accuracy'])} ({seconds[name] / 60:.0f})"
+
+    def mean(names: tuple[str, ...]) -> str:
+        return percent(fmean(read(name)["final_accuracy"] for name in names))
+
     table = [["Accuracy, % (minutes)", "`linear_probe`", "`nhlora --effort head`", "`nhlora`"]]
     runs = [[f"{field}-{column}" for column in columns] for field in comparisons.FIELDS[:5]]
     for field, names in zip(comparisons.FIELDS, runs, strict=False):
-        cells = [f"{percent(read(name)['final_accuracy'])} ({seconds[name] / 60:.0f})" for name in names]
+        cells = [cell(name) if name in seconds else "not run" for name in names]
         table.append([f"`{field}`", *cells])
-    means = [fmean(read(name)["final_accuracy"] for name in names) for names in zip(*runs, strict=True)]
-    return [*table, ["mean", *map(percent, means)]]
+    return [*table, ["mean", *(mean(names) if set(names) <= set(seconds) else "" for names in zip(*runs, strict=True))]]
 
 
 def defaults(*protocols: str) -> Table:
