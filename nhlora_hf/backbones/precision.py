@@ -1,6 +1,7 @@
 """A backbone whose linear layers multiply in bfloat16 or int8. All between them, and every adapter, stays float32."""
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -16,6 +17,7 @@ from nhlora_hf.errors import require, require_known
 
 MIN_WIDTH = 192  # ViT-Tiny's. In a narrower backbone there is little to multiply, and as much to cast
 LEVELS = 127
+MIXED = 32  # channels that are rotated together
 logger = logging.getLogger(__name__)
 
 
@@ -35,7 +37,7 @@ def chosen_precision(asked: str, device: torch.device, width: int, learning: boo
     require(asked != "int8" or not learning, "int8 cannot learn; choose float32, bfloat16 or auto")
     require(asked != "int8" or device.type == "cpu", "int8 runs only on the CPU; choose float32, bfloat16 or auto")
     fast = fast_precisions(device)
-    if asked == "auto":  # never int8, which can change one label in ten
+    if asked == "auto":  # never int8, whose speed depends on more than its units
         return "bfloat16" if "bfloat16" in fast and width >= MIN_WIDTH else "float32"
     if asked not in ("float32", *fast):
         logger.warning("torch finds no %s units on this device, so float32 would probably be faster", asked)
@@ -60,7 +62,7 @@ class Precision:
                     self._undo.callback(hook.remove)
             elif name == "int8":
                 _in_int8(layer)
-                for attribute in ("levels", "steps", "forward"):
+                for attribute in ("rotation", "levels", "steps", "forward"):
                     self._undo.callback(delattr, layer, attribute)
 
     @contextmanager
@@ -105,15 +107,29 @@ def _widen(layer: nn.Module, inputs: tuple[Tensor], outputs: Tensor) -> Tensor:
 
 
 def _in_int8(layer: Any) -> None:
-    weight = layer.weight.detach().T
+    """A few channels of a ViT dwarf the rest, and would take all the levels. Rotating both factors spreads them."""
+    rotation = _hadamard(math.gcd(layer.in_features, MIXED))
+    weight = _rotated(layer.weight.detach(), rotation).T
     steps = weight.abs().amax(dim=0).clamp_min(1e-12) / LEVELS
+    layer.register_buffer("rotation", rotation, persistent=False)
     layer.register_buffer("levels", (weight / steps).round().to(torch.int8).contiguous(), persistent=False)
     layer.register_buffer("steps", steps, persistent=False)
     layer.forward = partial(_multiply_in_int8, layer)
 
 
+def _hadamard(side: int) -> Tensor:
+    """Sylvester's orthogonal matrix, for a power of two."""
+    pair = torch.tensor([[1.0, 1.0], [1.0, -1.0]]) / 2**0.5
+    return torch.ones(1, 1) if side == 1 else torch.kron(pair, _hadamard(side // 2))
+
+
+def _rotated(rows: Tensor, rotation: Tensor) -> Tensor:
+    return (rows.unflatten(-1, (-1, len(rotation))) @ rotation).flatten(-2)
+
+
 def _multiply_in_int8(layer: Any, inputs: Tensor) -> Tensor:
     """Each token has a scale of its own. The usual dynamic quantisation shares one across the batch."""
+    inputs = _rotated(inputs, layer.rotation)
     steps = inputs.abs().amax(dim=-1, keepdim=True).clamp_min(1e-12) / LEVELS
     if torch.onnx.is_in_onnx_export():
         products = _onnx_products(inputs / steps, layer.levels)

@@ -79,6 +79,17 @@ def test_a_lower_precision_only_rounds_ignores_the_batch_and_can_be_undone(run, 
     assert not tiny.differing(weights, classifier.model.state_dict())
 
 
+def test_int8_keeps_small_channels_beside_a_huge_one_that_the_layer_ignores():
+    """As in the first block of DINOv2. Scaled to the huge channel, all others would round to steps of 1.6."""
+    backbone = backbone_of(tiny.backbone())
+    layer = backbone.blocks[0].mlp.fc1.requires_grad_(False)
+    layer.weight[:, 3], inputs = 0, torch.randn(2, 50, layer.in_features)
+    inputs[..., 3] = 200
+    exact = layer(inputs)
+    with precision.Precision(backbone).using("int8"):
+        assert (layer(inputs) - exact).norm() < 0.25 * exact.norm()
+
+
 def test_learn_takes_bfloat16_where_it_can_and_then_predicts_in_float32(base, units, cli, tmp_path):
     units("avx512_bf16")
     photos, learnt = tiny.write_folder(tmp_path / "photos", tiny.names("red")), Classifier.create(base)
