@@ -1,12 +1,13 @@
 """`Head`: what every head of an adapter shares. A subclass says how it scores, and how it is fitted."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nhlora_hf.heads.statistics import ClassStatistics
+from nhlora_hf.heads.statistics import ClassStatistics, Fold
 
 TRAINING_SCALE = 16.0
 
@@ -61,19 +62,27 @@ class Head(nn.Module):
         self.register_buffer("thresholds", torch.zeros(rows))
         self.members: Tensor | None = None
 
-    def fit(self, statistics: ClassStatistics, patch_gain: float, floor: float = 0.0) -> Tensor:
-        """Write the head's tensors. It runs after every task, and on copies to score held-out images.
+    def fit(self, statistics: ClassStatistics, patch_gain: float) -> Tensor:
+        """Write the head's tensors. It runs after every task, and before that without each fold of held-out images.
 
         Args:
             statistics: Of all classes so far. Leave them as they are.
             patch_gain: How much to lean on the pooled patches.
-            floor: The least total variance to assume.
 
         Returns:
             [rows]: how high each class's own images are expected to score. Ones will do.
         """
         self.weight = F.normalize(statistics.means, dim=1)
         return torch.ones_like(statistics.counts)
+
+    def fitter(self, statistics: ClassStatistics, patch_gain: float) -> Callable[[Fold | None], Tensor]:
+        """What runs `fit` without a fold's images, or with all. Override it if those fits can share work.
+
+        Args:
+            statistics: Of all classes so far, the folds' images included.
+            patch_gain: How much to lean on the pooled patches.
+        """
+        return lambda fold: self.fit(fold.others() if fold else statistics, patch_gain)
 
     def cosines(self, features: Tensor) -> Tensor:
         """Scores between -1 and 1, [B, rows].

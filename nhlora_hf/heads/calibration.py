@@ -1,6 +1,6 @@
 """Calibration: the class rows, a scale that makes scores probabilities, and the rejection thresholds."""
 
-import copy
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,10 +9,10 @@ from torch import Tensor
 
 from nhlora_hf.heads.base import TRAINING_SCALE, Head
 from nhlora_hf.heads.collection import NewClasses
-from nhlora_hf.heads.held_out import HeldOut, best_log_scale
+from nhlora_hf.heads.held_out import best_log_scale
 from nhlora_hf.heads.novelty import novelty_scores, threshold_at
 from nhlora_hf.heads.patch_gain import GAINS, chosen_gain, gain_losses
-from nhlora_hf.heads.statistics import ClassStatistics
+from nhlora_hf.heads.statistics import ClassStatistics, Fold
 
 QUANTILES = 20
 
@@ -50,14 +50,14 @@ def teach_head(
     statistics.merge(new.statistics, new.rows)
     if weighs:
         confidence.gain_losses += gain_losses(new.sample, statistics, head.settings)
-    if scored:
-        _score_held_out(copy.deepcopy(head), statistics, confidence, new.sample)
-    calibrate(head, statistics, confidence)
+    calibrate(head, statistics, confidence, new.sample.folds(statistics) if scored else ())
 
 
-def calibrate(head: Head, statistics: ClassStatistics, confidence: Confidence) -> None:
-    """Rebuild the head from the stored statistics."""
-    confidence.units = head.fit(statistics, chosen_gain(confidence.gain_losses, head.settings))
+def calibrate(head: Head, statistics: ClassStatistics, confidence: Confidence, folds: Iterable[Fold] = ()) -> None:
+    """Rebuild the head from the stored statistics, after recording how the images of `folds` score."""
+    fit = head.fitter(statistics, chosen_gain(confidence.gain_losses, head.settings))
+    _score_held_out(head, fit, folds, confidence)
+    confidence.units = fit(None)
     weights = confidence.images.clamp_max(QUANTILES)  # so that large classes do not speak for all
     if not weights.any():
         head.scale.fill_(TRAINING_SCALE)
@@ -68,20 +68,21 @@ def calibrate(head: Head, statistics: ClassStatistics, confidence: Confidence) -
     head.thresholds = threshold_at(scores, head.settings.reject_rate) * confidence.units / confidence.units.mean()
 
 
-def _score_held_out(head: Head, statistics: ClassStatistics, confidence: Confidence, sample: HeldOut) -> None:
-    """Record how images score once `head` is fitted without them. The statistics must hold them."""
-    scored, familiarities = [], []
-    for fold in sample.folds(statistics, head.settings.width):
-        units = head.fit(fold.others, chosen_gain(confidence.gain_losses, head.settings), fold.floor)
+def _score_held_out(head: Head, fit: Callable[[Fold], Tensor], folds: Iterable[Fold], confidence: Confidence) -> None:
+    """Record how images score once `head` is fitted without them."""
+    scored, top_scores, familiarities = [], [], []
+    for fold in folds:
+        units = fit(fold)
         cosines = head.cosines(fold.features)
         top, best = cosines.max(dim=1)
-        scored.append((cosines / units.mean(), top / units[best], fold.rows))
+        scored.append((cosines.div_(units.mean()), fold.rows))
+        top_scores.append(top / units[best])
         if (familiarity := head.familiarity(fold.features)) is not None:
             familiarities.append(familiarity)
     if not scored:
         return
-    relative, tops, rows = (torch.cat(parts) for parts in zip(*scored, strict=True))
-    log_scale, _ = best_log_scale(relative, rows)
+    tops, rows = torch.cat(top_scores), torch.cat([own for _, own in scored])
+    log_scale, _ = best_log_scale(*scored)
     levels = (torch.arange(QUANTILES, device=tops.device) + 0.5) / QUANTILES
     recorded = [(confidence.quantiles, tops)]
     if familiarities and confidence.distances is not None:

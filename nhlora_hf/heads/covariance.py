@@ -1,7 +1,8 @@
 """The within-class covariance plus its ridge, and the solves that a head needs of it.
 
 With thousands of features, a factorisation takes most of a small round. But the scatter of a few hundred images has a
-rank of a few hundred, and Woodbury's identity then gives the same answers from a matrix of that size.
+rank of a few hundred, and Woodbury's identity then gives the same answers from a matrix of that size. The same
+identity takes held-out images out of a covariance that is already factorised.
 """
 
 from abc import ABC, abstractmethod
@@ -13,7 +14,7 @@ from torch.linalg import solve_triangular
 
 from nhlora_hf.devices import off_mps
 from nhlora_hf.heads.base import HeadSettings
-from nhlora_hf.heads.statistics import ClassStatistics
+from nhlora_hf.heads.statistics import ClassStatistics, Fold
 
 BLOCK = 256
 MIN_FEATURES = 1024  # a smaller matrix is factorised in no time
@@ -33,19 +34,22 @@ class Covariance(ABC):
         """The product with the covariance alone, without the ridge."""
 
     @abstractmethod
-    def whiten(self, points: Tensor) -> Tensor:
-        """Points whose dot products are those under the precision."""
-
-    @abstractmethod
     def solve(self, points: Tensor) -> Tensor:
         """The product with the precision."""
 
+    @cached_property
     @abstractmethod
     def fitted_dimensions(self) -> float:
         """The effective degrees of freedom: the trace of the covariance times the precision."""
 
 
-class Dense(Covariance):
+class Factorised(Covariance):
+    @abstractmethod
+    def whiten(self, points: Tensor) -> Tensor:
+        """Points whose dot products are those under the precision."""
+
+
+class Dense(Factorised):
     def __init__(self, matrix: Tensor, gain: Tensor, ridge: float) -> None:
         super().__init__(gain, ridge, float(matrix.trace()))
         self.matrix = off_mps(matrix)
@@ -63,11 +67,12 @@ class Dense(Covariance):
     def solve(self, points: Tensor) -> Tensor:
         return solve_triangular(self.factor.T, self.whiten(points).to(self.matrix).T, upper=True).T.to(points)
 
+    @cached_property
     def fitted_dimensions(self) -> float:
         return len(self.matrix) - self.ridge * _inverse_trace(self.factor)
 
 
-class LowRank(Covariance):
+class LowRank(Factorised):
     """The covariance is `root.T @ root`, for a root of few rows."""
 
     def __init__(self, root: Tensor, gain: Tensor, ridge: float) -> None:
@@ -87,11 +92,38 @@ class LowRank(Covariance):
         inner = solve_triangular(self.factor.T, self._along_root(points), upper=True)
         return (points - inner.T @ self.root) / self.ridge
 
+    @cached_property
     def fitted_dimensions(self) -> float:
         return len(self.root) - self.ridge * _inverse_trace(self.factor)
 
     def _along_root(self, points: Tensor) -> Tensor:
         return solve_triangular(self.factor, self.root @ points.T, upper=False)
+
+
+class Downdated(Covariance):
+    """`whole` without a fold's images. The ridge on the scatter stays, so it counts for more beside fewer images."""
+
+    def __init__(self, whole: Factorised, fold: Fold) -> None:
+        freedom = max(float(fold.whole.freedom), 1)
+        self.whole, self.stretch = whole, freedom / max(float(fold.freedom), 1)
+        self.removed = fold.removed * whole.gain / freedom**0.5
+        lost = float(self.removed.square().sum())
+        super().__init__(whole.gain, whole.ridge * self.stretch, max(whole.total - lost, 0.0) * self.stretch)
+        whitened = off_mps(whole.whiten(self.removed)).double()
+        shares, directions = torch.linalg.eigh(whitened @ whitened.T)
+        left = (1 - shares).clamp_min(whole.ridge / (whole.ridge + lost))  # only rounding can take it lower
+        self.added = (directions / left.sqrt()).T.float().to(self.removed) @ whole.solve(self.removed)
+
+    def times(self, points: Tensor) -> Tensor:
+        removed = self.removed.to(points)
+        return (self.whole.times(points) - points @ removed.T @ removed) * self.stretch
+
+    def solve(self, points: Tensor) -> Tensor:
+        return (self.whole.solve(points) + points @ self.added.T @ self.added) / self.stretch
+
+    @cached_property
+    def fitted_dimensions(self) -> float:
+        return self.whole.fitted_dimensions - self.whole.ridge * float(self.added.square().sum())
 
 
 class Covariances:
@@ -107,7 +139,7 @@ class Covariances:
         few = self.gain.device.type == "cpu" and features >= MIN_FEATURES and freedom < MAX_RANK * features
         self.scale, self.root = freedom**-0.5, _low_rank_root(statistics.scatter, self.gain) if few else None
 
-    def under(self, patch_gain: float) -> Covariance:
+    def under(self, patch_gain: float) -> Factorised:
         """`patch_gain` leaves the ridge as it is, so it amounts to a ridge of their own for the pooled patches."""
         gain = self.gain.clone()
         gain[self.width :] *= patch_gain

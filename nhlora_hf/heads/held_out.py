@@ -1,11 +1,9 @@
 """A sample of the open task's features, and the statistics as they would be without a part of it."""
 
-import copy
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +12,7 @@ from torch import Tensor
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.feature_cache import FeatureCache
 from nhlora_hf.distributed import sum_over_processes
-from nhlora_hf.heads.statistics import ClassStatistics
+from nhlora_hf.heads.statistics import ClassStatistics, Fold
 
 SAMPLE_IMAGES = 2048
 FOLDS = 4
@@ -31,14 +29,6 @@ def overhearing(listener: Listener) -> Iterator[None]:
         yield
     finally:
         _listener.reset(token)
-
-
-@dataclass
-class Fold:
-    features: Tensor
-    rows: Tensor
-    others: ClassStatistics  # of all images but these
-    floor: float  # taking images out may leave only rounding errors, so the ridge assumes this total variance
 
 
 class HeldOut:
@@ -61,28 +51,32 @@ class HeldOut:
         if (listener := _listener.get()) and self._examples is not None:
             listener(self._examples, self.features)
 
-    def folds(self, statistics: ClassStatistics, width: int) -> Iterator[Fold]:
+    def folds(self, statistics: ClassStatistics) -> Iterator[Fold]:
         """`statistics` must hold the sample. A class's only image is in no fold."""
         order = self.rows.argsort(stable=True)
         order = order[statistics.counts[self.rows[order]] > 1]
-        floor = float(statistics.variance() @ statistics.gain(width).square()) / 2
         for start in range(min(FOLDS, len(order))):
             held = order[start::FOLDS]
-            fold = Fold(self.features[held], self.rows[held], copy.deepcopy(statistics), floor)
-            fold.others.add(fold.features, fold.rows, sign=-1)
-            yield fold
+            yield Fold(statistics, self.features[held], self.rows[held])
 
 
-def best_log_scale(scores: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Temperature scaling, and each image's loss under it. Platt's smoothed targets keep the scale finite."""
-    if scores.shape[1] < 2:
-        return scores.new_tensor(2.0), scores.new_zeros(len(rows))
-    candidates, doubt = torch.linspace(0, 4.5, 91, device=scores.device), 1 / (len(rows) + 2)
-    parts = list(zip(scores.split(SCORED_AT_ONCE), rows.split(SCORED_AT_ONCE), strict=True))
+def best_log_scale(*scored: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """Temperature scaling, and each image's loss under it. Platt's smoothed targets keep the scale finite.
+
+    Each part of `scored` has scores [images, classes] and the right rows. Joining them would double their memory.
+    """
+    first, images = scored[0][0], sum(len(rows) for _, rows in scored)
+    if first.shape[1] < 2:
+        return first.new_tensor(2.0), first.new_zeros(images)
+    candidates, doubt = torch.linspace(0, 4.5, 91, device=first.device), 1 / (images + 2)
+    parts = [part for pair in scored for part in zip(*(own.split(SCORED_AT_ONCE) for own in pair), strict=True)]
 
     def losses(index: int) -> Tensor:
-        scale = candidates[index].exp()
-        return torch.cat([F.cross_entropy(s * scale, r, label_smoothing=doubt, reduction="none") for s, r in parts])
+        scale, found = candidates[index].exp(), first.new_empty(images)
+        # In place, as small results between the large products would keep the heap from reusing their room.
+        for own, (scores, rows) in zip(found.split([len(rows) for _, rows in parts]), parts, strict=True):
+            own.copy_(F.cross_entropy(scores * scale, rows, label_smoothing=doubt, reduction="none"))
+        return found
 
     # The loss is convex in the scale, so the best candidate is the first that its successor does not beat.
     best = bisect_left(range(len(candidates) - 1), True, key=lambda i: bool(losses(i + 1).sum() >= losses(i).sum()))

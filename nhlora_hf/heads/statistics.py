@@ -32,14 +32,13 @@ class ClassStatistics:
         shapes = (classes,), (classes, features), (features, features), (), (features,)
         return cls(*(torch.zeros(shape, device=device) for shape in shapes))
 
-    def add(self, features: Tensor, rows: Tensor, sign: int = 1) -> None:
-        """Take in samples, or with `sign` -1 take out samples that leave their classes non-empty."""
-        present, local, counts = rows.unique(return_inverse=True, return_counts=True)
-        means = features.new_zeros(len(present), features.shape[1]).index_add(0, local, features) / counts[:, None]
+    def add(self, features: Tensor, rows: Tensor) -> None:
+        """Take in samples, each of the class at its row."""
+        present, local, counts, means = _by_class(features, rows)
         residuals = features - means[local]
-        self.scatter.addmm_(residuals.T, residuals, alpha=sign)
-        self.freedom += sign * (len(rows) - len(present))
-        self.join(present, sign * counts, means)
+        self.scatter.addmm_(residuals.T, residuals)
+        self.freedom += len(rows) - len(present)
+        self.join(present, counts, means)
 
     def join(self, rows: Tensor, counts: Tensor, means: Tensor) -> None:
         """Chan's update: groups with these counts and means become part of the classes at `rows`."""
@@ -47,7 +46,7 @@ class ClassStatistics:
         share = counts / (held + counts).clamp_min(1)
         gaps = means - self.means[rows]
         self.scatter.addmm_((gaps * (held * share)[:, None]).T, gaps)
-        self.freedom += (counts.sign() * (held > 0)).sum()
+        self.freedom += ((counts > 0) & (held > 0)).sum()
         self.means[rows] += gaps * share[:, None]
         self.counts[rows] += counts
 
@@ -101,3 +100,29 @@ class ClassStatistics:
             floor = 1e-6
             gain[width:] = ((variance[:width].sum() + floor) / (variance[width:].sum() + floor * len(gain))).sqrt()
         return gain
+
+
+class Fold:
+    """Some of the samples that `whole` holds, and its `counts`, `means` and `freedom` without them.
+
+    Each class must keep a sample. The scatter loses the Gram matrix of `removed`.
+    """
+
+    def __init__(self, whole: ClassStatistics, features: Tensor, rows: Tensor) -> None:
+        self.whole, self.features, self.rows = whole, features, rows
+        present, local, counts, means = _by_class(features, rows)
+        gaps, left = means - whole.means[present], whole.counts[present] - counts
+        self.counts, self.freedom = whole.counts.index_copy(0, present, left), whole.freedom - len(rows)
+        self.means = whole.means.index_add(0, present, -gaps * (counts / left)[:, None])
+        self.removed = features - (means - gaps * (whole.counts[present] / left).sqrt()[:, None])[local]
+
+    def others(self) -> ClassStatistics:
+        scatter = self.whole.scatter.addmm(self.removed.T, self.removed, alpha=-1)
+        return ClassStatistics(self.counts, self.means, scatter, self.freedom, self.whole.discounted)
+
+
+def _by_class(features: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The rows that occur, each sample's place among them, and their counts and means."""
+    present, local, counts = rows.unique(return_inverse=True, return_counts=True)
+    means = features.new_zeros(len(present), features.shape[1]).index_add(0, local, features) / counts[:, None]
+    return present, local, counts, means

@@ -1,14 +1,16 @@
 """The default head: the cosine between features and class means, both centred and whitened; and the paper's."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from nhlora_hf.devices import off_mps
 from nhlora_hf.heads.base import Head, HeadSettings
-from nhlora_hf.heads.covariance import Covariance, Covariances
+from nhlora_hf.heads.covariance import Covariance, Covariances, Downdated
 from nhlora_hf.heads.distance import RelativeDistance
-from nhlora_hf.heads.statistics import ClassStatistics
+from nhlora_hf.heads.statistics import ClassStatistics, Fold
 
 NORM_RANK = 128
 
@@ -63,9 +65,15 @@ class WhitenedHead(Head):
     def imprint(self, class_means: Tensor) -> Tensor:
         return self.whiten(F.normalize(self.whiten(self.standardise(class_means)), dim=1))
 
-    def fit(self, statistics: ClassStatistics, patch_gain: float, floor: float = 0.0) -> Tensor:
+    def fit(self, statistics: ClassStatistics, patch_gain: float) -> Tensor:
+        return self.fitter(statistics, patch_gain)(None)
+
+    def fitter(self, statistics: ClassStatistics, patch_gain: float) -> Callable[[Fold | None], Tensor]:
+        whole = Covariances(statistics, self.settings).under(patch_gain)
+        return lambda fold: self._fit(fold, Downdated(whole, fold)) if fold else self._fit(statistics, whole)
+
+    def _fit(self, statistics: ClassStatistics | Fold, covariance: Covariance) -> Tensor:
         counts = statistics.counts
-        covariance = Covariances(statistics, self.settings, floor).under(patch_gain)
         self.gain, self.centre = covariance.gain, statistics.means.mean(dim=0) * (len(counts) > 1)
         self.basis, rest = _leading_directions(covariance, len(self.basis))
 
@@ -73,7 +81,7 @@ class WhitenedHead(Head):
         rows = covariance.solve(means).contiguous()
         lengths = (rows * means).sum(dim=1).clamp_min(1e-12)
         # An unseen image lies further from its class mean than those that the covariance was fitted on.
-        fitted = max(covariance.fitted_dimensions(), 0.0)
+        fitted = max(covariance.fitted_dimensions, 0.0)
         most = max(covariance.total, 0) / covariance.ridge
         noise = min(fitted / max(1 - fitted / max(float(statistics.freedom), 1), 1e-6), most)
         # The mean of few images is long with noise, which would shrink its cosines and let large classes swamp it.
@@ -91,8 +99,8 @@ class LearntHead(WhitenedHead):
 
     reads_patches, trains_rows, norm_rank = False, True, 0
 
-    def fit(self, statistics: ClassStatistics, patch_gain: float, floor: float = 0.0) -> Tensor:
-        return torch.ones_like(statistics.counts)
+    def fitter(self, statistics: ClassStatistics, patch_gain: float) -> Callable[[Fold | None], Tensor]:
+        return lambda fold: torch.ones_like(statistics.counts)
 
 
 def _leading_directions(covariance: Covariance, rank: int) -> tuple[Tensor, float]:

@@ -18,7 +18,7 @@ class CentredMeans(Head):
         super().__init__(settings, rows)
         self.register_buffer("centre", torch.zeros(settings.features))
 
-    def fit(self, statistics, patch_gain, floor=0.0):
+    def fit(self, statistics, patch_gain):
         self.centre = statistics.means.mean(dim=0)
         self.weight = F.normalize(statistics.means - self.centre, dim=1)
         return torch.ones_like(statistics.counts)

@@ -1,5 +1,6 @@
 """The head leans on the prefix features as far as they help images that it has not seen."""
 
+import dataclasses
 import math
 from types import SimpleNamespace
 
@@ -46,6 +47,13 @@ def test_with_no_evidence_the_gain_is_the_middle_and_a_given_gain_stands():
     assert gain_for(*taught(0, 0.0, 0.35), prefix_gain=0.5) == 0.5
 
 
+def test_a_sample_of_under_a_twentieth_of_the_images_has_no_say():
+    sample, statistics = taught(0, 0.0, 0.35)
+    for times, has_say in [(19, True), (21, False)]:
+        larger = dataclasses.replace(statistics, counts=times * statistics.counts)
+        assert gain_losses(sample, larger, NHLoraConfig().head_settings(WIDTH)).any() == has_say
+
+
 def test_the_gains_are_weighted_by_likelihood():
     # Over both classes, gain 4 is three times as likely as gain 1, and the others are ruled out.
     losses = torch.tensor([[50, math.log(3), 50, 2], [50, 2, 50, 0]])
@@ -71,7 +79,7 @@ def test_a_gain_is_a_ridge_of_their_own_for_the_prefix_features(gain):
 
 def test_each_image_is_held_out_once_and_is_missing_from_its_folds_statistics():
     sample, statistics = taught(0, 0.5, 0.3)
-    folds = list(sample.folds(statistics, WIDTH))
+    folds = list(sample.folds(statistics))
     assert sorted(torch.cat([fold.features[:, 0] for fold in folds])) == sorted(sample.features[:, 0])
     rest = torch.cat([fold.features[fold.rows == 3] for fold in folds[1:]])
-    torch.testing.assert_close(folds[0].others.means[3], rest.mean(dim=0))
+    torch.testing.assert_close(folds[0].means[3], rest.mean(dim=0))

@@ -106,5 +106,5 @@ def confused_share(new: NewClasses, stored: ClassStatistics, width: int) -> floa
     sums = stored.means[:, :width] * stored.counts[:, None]
     sums.index_add_(0, new.rows, new.statistics.means[:, :width] * new.statistics.counts[:, None])
     own: Tensor = (tokens * F.normalize(sums[rows] - tokens, dim=1)).sum(dim=1)
-    others = (tokens @ F.normalize(sums, dim=1).T).scatter(1, rows[:, None], -torch.inf).amax(dim=1)
+    others = (tokens @ F.normalize(sums, dim=1).T).scatter_(1, rows[:, None], -torch.inf).amax(dim=1)
     return float((others > own).float().mean())

@@ -17,10 +17,11 @@ from nhlora_hf.tuner.adapter import Adapter
 from nhlora_hf.tuner.state import STATE_NAME
 
 # The keys of continual_state.safetensors, and the field that each fills. Files depend on the left side alone.
+SCATTER_KEY = "moments.scatter"  # its upper triangle, row by row; format 1 has the whole square
 STATISTICS_KEYS = {
     "moments.counts": "counts",
     "moments.means": "means",
-    "moments.scatter": "scatter",  # its upper triangle, row by row; format 1 has the whole square
+    SCATTER_KEY: "scatter",
     "moments.freedom": "freedom",
     "moments.discounted": "discounted",
 }
@@ -40,6 +41,7 @@ HISTORY_KEYS = {
 }
 BLOCK_KEYS = ("block.{}.sizes", "block.{}.spreads", "block.{}.routing", "block.{}.core_images")
 PLANNER_KEY = "planner.{}"
+STRIP = 64
 
 
 @dataclass
@@ -88,13 +90,13 @@ def read_state(adapter: Adapter) -> LearningState:
     state, saved = _blank(adapter), adapter.state
     if not saved.log:
         return state
-    blank = _tensors(adapter, state)
+    blank, side = _tensors(adapter, state), len(state.statistics.scatter)
     stored = {key: blank[key] for key in ("moments.discounted", "confidence.distances")} | saved.tensors  # for format 1
-    if stored.get("moments.scatter", torch.zeros(0)).shape == state.statistics.scatter.shape:
-        stored["moments.scatter"] = _triangle(stored["moments.scatter"])
-    _check(stored, blank)
-    stored = {key: tensor.to(adapter.device, copy=True) for key, tensor in stored.items()}
-    stored["moments.scatter"] = _symmetric(stored["moments.scatter"], len(state.statistics.scatter))
+    if stored.get(SCATTER_KEY, torch.zeros(0)).shape == (side, side):
+        stored[SCATTER_KEY] = _triangle(stored[SCATTER_KEY])
+    _check(stored, {key: tensor.shape for key, tensor in blank.items()} | {SCATTER_KEY: (side * (side + 1) // 2,)})
+    scatter = _symmetric(stored.pop(SCATTER_KEY), side).to(adapter.device)
+    stored = {key: tensor.to(adapter.device, copy=True) for key, tensor in stored.items()} | {SCATTER_KEY: scatter}
     state.planner.load_state_dict({name: stored[PLANNER_KEY.format(name)] for name in state.planner.state_dict()})
     return LearningState(
         ClassStatistics(**{name: stored[key] for key, name in STATISTICS_KEYS.items()}),
@@ -107,7 +109,8 @@ def read_state(adapter: Adapter) -> LearningState:
 
 
 def commit_state(adapter: Adapter, state: LearningState) -> None:
-    adapter.commit({key: t.detach().cpu().contiguous() for key, t in _tensors(adapter, state).items()}, state.log)
+    tensors = {key: tensor.detach().cpu().contiguous() for key, tensor in _tensors(adapter, state).items()}
+    adapter.commit(tensors | {SCATTER_KEY: _triangle(tensors[SCATTER_KEY])}, state.log)
 
 
 def _blank(adapter: Adapter) -> LearningState:
@@ -123,7 +126,6 @@ def _blank(adapter: Adapter) -> LearningState:
 def _tensors(adapter: Adapter, state: LearningState) -> dict[str, Tensor]:
     owners = [(state.statistics, STATISTICS_KEYS), (state.confidence, CONFIDENCE_KEYS), (state.history, HISTORY_KEYS)]
     tensors = {key: getattr(owner, name) for owner, keys in owners for key, name in keys.items()}
-    tensors["moments.scatter"] = _triangle(state.statistics.scatter)
     for bank, block in zip(adapter.banks, state.blocks, strict=True):
         tensors.update(
             zip((key.format(bank.index) for key in BLOCK_KEYS), block.tensors(adapter.backbone.width), strict=True)
@@ -131,26 +133,26 @@ def _tensors(adapter: Adapter, state: LearningState) -> dict[str, Tensor]:
     return tensors | {PLANNER_KEY.format(name): tensor for name, tensor in state.planner.state_dict().items()}
 
 
-def _upper(side: int, device: torch.device) -> Tensor:
-    return torch.ones(side, side, dtype=torch.bool, device=device).triu_()
-
-
 def _triangle(square: Tensor) -> Tensor:
     """The scatter is nearly all of the state, and half of it says nothing new."""
-    return square.masked_select(_upper(len(square), square.device))
+    return torch.cat([row[start:] for start, row in enumerate(square)])
 
 
 def _symmetric(triangle: Tensor, side: int) -> Tensor:
-    square = triangle.new_zeros(side, side).masked_scatter_(_upper(side, triangle.device), triangle)
-    return square + square.triu(1).T
+    square = triangle.new_zeros(side, side)
+    for start, row in enumerate(triangle.split(list(range(side, 0, -1)))):
+        square[start, start:] = row
+    for start in range(0, side, STRIP):  # a whole transpose would miss the CPU's caches at every step
+        square[start:, start : start + STRIP] += square[start : start + STRIP, start:].triu(1).T
+    return square
 
 
-def _check(stored: dict[str, Tensor], expected: dict[str, Tensor]) -> None:
+def _check(stored: dict[str, Tensor], expected: dict[str, tuple[int, ...]]) -> None:
     tasks = min(stored.get("history.states", torch.zeros(0)).shape[:1], (HORIZON,))
 
     def fits(key: str) -> bool:
-        shape = (*tasks, *expected[key].shape[1:]) if key in HISTORY_KEYS else expected[key].shape
-        return stored[key].shape == shape and stored[key].dtype == torch.float32 and bool(stored[key].isfinite().all())
+        shape = (*tasks, *expected[key][1:]) if key in HISTORY_KEYS else expected[key]
+        return stored[key].shape == shape and stored[key].dtype == torch.float32 and bool(stored[key].sum().isfinite())
 
     wrong = sorted(key for key in {*stored, *expected} if key not in stored or key not in expected or not fits(key))
     require(not wrong, f"{STATE_NAME} is damaged at {shortlist(wrong, 3)}; copy or download the adapter again")

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from nhlora_hf import NHLoraConfig
 from nhlora_hf.heads.base import HeadSettings
 from nhlora_hf.heads.drift import Drift
-from nhlora_hf.heads.statistics import ClassStatistics
+from nhlora_hf.heads.statistics import ClassStatistics, Fold
 from nhlora_hf.heads.whitened import WhitenedHead
 from nhlora_hf.methods.nhlora import lowrank
 from nhlora_hf.methods.nhlora.decisions import decide
@@ -53,8 +53,7 @@ def test_moments_in_batches_equal_numpys_pooled_covariance():
 
 def test_taking_samples_out_undoes_adding_them():
     features, rows = clusters(4, 25, 6)
-    statistics = moments_of(features, rows)
-    statistics.add(features[:30], rows[:30], sign=-1)
+    statistics = Fold(moments_of(features, rows), features[:30], rows[:30]).others()
     torch.testing.assert_close(vars(statistics), vars(moments_of(features[30:], rows[30:])), atol=1e-3, rtol=1e-4)
 
 
