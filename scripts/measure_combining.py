@@ -17,6 +17,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from chain_fields import field_settings
 from torch import Tensor
 
 from nhlora_hf import Classifier, ContinualArguments, ContinualTrainer, Task
@@ -109,8 +110,7 @@ def main() -> None:
     names, fields = [config.stem for config in options.configs], []
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
         for name, config in zip(names, options.configs, strict=True):
-            settings = Settings.read([config], flags, {"effort": "full"})
-            settings = settings.updated({"dataset": str(options.data / settings.values["dataset"])})
+            settings = field_settings(config, options.data, flags, {"effort": "full"})
             fields.append((settings, read_stream(settings), options.work / name))
         if options.kind == "siblings":
             figures = [siblings(field, Path(scratch, name)) for name, field in zip(names, fields, strict=True)]
