@@ -1,4 +1,4 @@
-"""Old classes that a round's new classes will take images from, foreseen from the class statistics alone."""
+"""Old classes that a round's new classes will take images from, foreseen without any old image."""
 
 from typing import Any
 
@@ -17,6 +17,7 @@ CANDIDATES = 200
 SHARE_NAMED = 0.2  # of the old classes at most, beside those past `CLEAR_LOSS`
 LEAST_LOSS = 0.01
 CLEAR_LOSS = 0.2
+MUTUAL = 0.4  # confusion runs both ways, so a class that new images lean towards ranks higher
 
 
 def at_risk(before: Known, after: CrossValidated) -> list[dict[str, Any]]:
@@ -28,7 +29,8 @@ def at_risk(before: Known, after: CrossValidated) -> list[dict[str, Any]]:
         return []
     losses, takers = _simulated_losses(after.means, old, new)
     most, found = max(round(SHARE_NAMED * len(old)), 1), dict[str, str]()
-    for place, index in enumerate(losses.argsort(descending=True, stable=True).tolist()):
+    risks = (losses + MUTUAL * after.attraction[old]) * (losses >= LEAST_LOSS)
+    for place, index in enumerate(risks.argsort(descending=True, stable=True).tolist()):
         if losses[index] >= (LEAST_LOSS if place < most else CLEAR_LOSS):
             found.setdefault(names[old[index]], names[takers[index]])
     return [{"class": name, "to": taker} for name, taker in found.items()]

@@ -10,13 +10,13 @@ from torch import Tensor
 from nhlora_hf.review.whitening import Known
 
 MIN_IMAGES = 3
-CLUSTERS = 1.7  # times the root of the number of images
+CLUSTERS = 1.2  # times the root of the number of images
 MAX_LINKED = 3000  # images in Ward's tree, which is quadratic. The others join the nearest cluster
-ROUNDS = 3
+ROUNDS = 4
 # The mean novelty of a candidate. Known images average just under a half, and a more novel batch is asked less.
 MOST_ASKED, LEAST_ASKED, EASING = 0.85, 0.45, 5.0
 NEIGHBOURS = 8
-LINKED_SHARE = 0.075  # of two clusters' links to neighbours must run between them, for the two to be one group
+LINKED_SHARE = 0.1  # of two clusters' links to neighbours must run between them, for the two to be one group
 SMALL_BATCH = 400  # past this, a class has more clusters to spread its links over, and the share falls, to a third
 MAX_MARGIN = 0.5  # between the two likeliest classes of an image that is worth a label
 CHUNK = 1024
@@ -29,11 +29,13 @@ def candidate_classes(known: Known, features: Tensor, novelty: Tensor) -> list[l
     """
     if len(features) < MIN_IMAGES:
         return []
-    points = F.normalize(known.whiten(features)[0], dim=1)
-    clusters = _clusters(F.normalize(points - points.mean(dim=0), dim=1))
-    sizes = clusters.bincount()
+    points, means = (F.normalize(own, dim=1) for own in known.whiten(features))
+    claims = torch.cat([(part @ means.T).amax(dim=1) for part in points.split(CHUNK)])
+    clusters, is_free = _contested(points, _clusters(F.normalize(points - points.mean(dim=0), dim=1)), claims)
+    sizes = torch.zeros(int(clusters.max()) + 1).index_add(0, clusters, is_free.float())
     asked = min(max(MOST_ASKED - EASING * (float(novelty.mean()) - LEAST_ASKED), LEAST_ASKED), MOST_ASKED)
-    novel = (torch.zeros(len(sizes)).index_add(0, clusters, novelty) > asked * sizes)[clusters].nonzero().flatten()
+    is_novel = torch.zeros(len(sizes)).index_add(0, clusters, novelty * is_free) > asked * sizes
+    novel = (is_novel[clusters] & is_free).nonzero().flatten()
     if len(novel) < MIN_IMAGES:
         return []
     neighbours = min(max(round(0.7 * len(points) / len(sizes)), 2), NEIGHBOURS)
@@ -59,6 +61,22 @@ def _clusters(points: Tensor) -> Tensor:
         centres = F.normalize(points.new_zeros(count, points.shape[1]).index_add(0, clusters, placed), dim=1)
         placed, clusters = points, (points @ centres.T).argmax(dim=1)
     return clusters.unique(return_inverse=True)[1]
+
+
+def _contested(points: Tensor, clusters: Tensor, claims: Tensor) -> tuple[Tensor, Tensor]:
+    """Spherical k-means, in which an image stays out while its `claims`, the cosine to a known class, is the highest.
+
+    Returns each image's nearest cluster, and whether it is in. Its own part in a cluster's centre is left out.
+    """
+    count, is_free = int(clusters.max()) + 1, torch.ones(len(points), dtype=torch.bool)
+    for _ in range(ROUNDS):
+        members = F.one_hot(clusters, count).float() * is_free[:, None]
+        sums = members.T @ points
+        products = points @ sums.T
+        squares = sums.square().sum(dim=1) - members * (2 * products - 1)
+        best, clusters = ((products - members) / squares.clamp_min(1e-4).sqrt()).max(dim=1)
+        is_free = best > claims
+    return clusters, is_free
 
 
 def _join_linked(points: Tensor, clusters: Tensor, neighbours: int, share: float) -> Tensor:

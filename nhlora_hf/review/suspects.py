@@ -17,6 +17,7 @@ SCALES = torch.linspace(0.5, 4.0, 15).exp()
 SCALE_PRIOR = torch.where(SCALES < 6, -4.0, 0.0)
 ERROR_RATES = torch.tensor([0.003, 0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3])
 LEARNT_GAP = 0.25
+LEANING_SCALE = 6.0  # soft, so that near misses count too
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class CrossValidated:
     known: Known  # with these images
     rows: Tensor  # [images]: of their labels
     means: Tensor  # [rows, features], whitened
+    attraction: Tensor  # [rows]: how much of a new class's worth of images leans towards each
     doubts: Tensor  # [images]: the log odds that the label is wrong
     rivals: Tensor  # [images]: the likeliest row of another class
 
@@ -50,15 +52,23 @@ def cross_validate(known: Known, features: Tensor, labels: list[str]) -> CrossVa
         labels: Their classes, new or known.
     """
     known, rows = known.placed(features, labels)
-    held = torch.ones(len(rows), dtype=torch.bool)
+    held, is_new = torch.ones(len(rows), dtype=torch.bool), known.statistics.counts[rows] == 0
     for _ in range(2):
         joined = known.with_images(features[held], rows[held])
         cosines, means = left_out_cosines(joined, features, rows, held)
-        scored = CrossValidated(joined, rows, means, *_doubts(joined, cosines, rows, held))
+        attraction = _attraction(cosines, rows, is_new)
+        scored = CrossValidated(joined, rows, means, attraction, *_doubts(joined, cosines, rows, held))
         held[[each.index for each in suspects(scored)]] = False
         if held.all():
             break
     return scored
+
+
+def _attraction(cosines: Tensor, rows: Tensor, is_new: Tensor) -> Tensor:
+    scale, total = LEANING_SCALE / cosines.amax(dim=1).mean().clamp_min(1e-6), torch.zeros(cosines.shape[1])
+    for part in is_new.nonzero().flatten().split(SCORED_AT_ONCE):
+        total += (scale * cosines[part]).softmax(dim=1).sum(dim=0)
+    return total * len(rows[is_new].unique()) / is_new.sum().clamp_min(1)
 
 
 def _doubts(known: Known, cosines: Tensor, rows: Tensor, held: Tensor) -> tuple[Tensor, Tensor]:

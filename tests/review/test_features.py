@@ -106,6 +106,21 @@ def test_new_classes_come_out_as_pure_groups_up_to_ten_thousand_images(count):
     assert candidate_classes(known, features[: 5 * count], torch.tensor([0.3, 0.6]).repeat(5 * count // 2)) == []
 
 
+def test_stray_images_of_known_classes_stay_out_of_a_new_classs_group():
+    means = centres(41)
+    known = knowing(*draw(means, range(40), 20))
+    features = torch.cat([draw(means, [40], 20)[0], draw(means, range(40), 1)[0]])
+    assert list(map(sorted, candidate_classes(known, features, torch.full((60,), 0.8)))) == [list(range(20))]
+
+
+def test_attraction_is_a_share_of_each_new_class_and_highest_for_its_old_neighbour():
+    means = centres(12)
+    means[10] = means[4] + 0.3 * torch.randn(WIDTH)
+    known = knowing(*draw(means, range(10), 20))
+    attraction = cross_validate(known, *draw(means, [7, 10, 11], 20)).attraction
+    assert attraction.sum() == pytest.approx(2) and attraction[:10].argmax() == 4
+
+
 def test_close_calls_take_turns_by_pair_of_classes():
     scores = torch.tensor([[0.5, 0.49], [0.5, 0.48], [0.6, 0.3], [0.99, 0.01], [0.5, 0.5]])
     classes = torch.tensor([[0, 1], [1, 0], [2, 0], [3, 0], [4, 0]])
