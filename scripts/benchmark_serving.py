@@ -227,8 +227,9 @@ def start(bench: Bench) -> Rows:
     return {"help": compare(*in_turn(works, 2).values())}  # type: ignore[arg-type]
 
 
+# A new process inherits its parent's peak of memory, so that row comes while ours is low.
 GROUPS = {
-    f.__name__: f for f in (prepare, files, server, learning, small_rounds, start, agreement, reloads, many_classes)
+    f.__name__: f for f in (many_classes, prepare, files, server, learning, small_rounds, start, agreement, reloads)
 }
 
 
@@ -250,7 +251,7 @@ def main() -> None:
             parser.error(f"{row} needs --{needed}")
     transformers.logging.set_verbosity_error()
     bench = Bench(options)
-    for name in options.rows:
+    for name in (name for name in GROUPS if name in options.rows):
         rows = GROUPS[name](bench)
         print(json.dumps(rows), flush=True)
         results = json.loads(options.output.read_bytes()) if options.output.exists() else {}

@@ -45,6 +45,7 @@ VALIDATION_CAPS = {"grocery": 8, "plant_seedlings": 20, "plankton": 8}
 RATES = (0.02, 0.05, 0.1)
 ORDERS = 4  # the protocol's own, and shuffles of it
 HEAT_IMAGES = 10
+CALIBRATION_BINS = 15
 Split = tuple[Tensor, Tensor]  # features, and classes numbered in the order of learning
 
 
@@ -131,6 +132,13 @@ def novelties(head: WhitenedHead, scores: list[float], features: Tensor) -> Tens
     return novelty(scores, distances)
 
 
+def calibration_error(logits: Tensor, rows: Tensor) -> float:
+    """The expected calibration error, over bins of equal width."""
+    scores, best = logits.softmax(dim=1).max(dim=1)
+    bins = (scores * CALIBRATION_BINS).long().clamp_max(CALIBRATION_BINS - 1)
+    return float(bins.bincount(scores - (best == rows).float()).abs().sum()) / len(rows)
+
+
 def rejection(stream: Stream, known: Known, head: WhitenedHead, scores: list[float]) -> dict[str, float]:
     old, (features, rows) = range(len(known.names)), stream.scored
     (stored, labels), unknown, ours = within(stream.train, old), rows >= len(old), novelties(head, scores, features)
@@ -153,6 +161,7 @@ def rejection(stream: Stream, known: Known, head: WhitenedHead, scores: list[flo
         points = F.normalize(points, dim=1)
         rivals[key] = (points[len(stored) :] @ points[: len(stored)].T).amax(dim=1)
     figures = {key: float(roc_auc_score(unknown, -score)) for key, score in rivals.items()}
+    figures["calibration_error"] = calibration_error(head(features[~unknown]), rows[~unknown])
     checks = novelties(head, scores, within(stream.validation, old)[0]).tolist()
     for rate in RATES:
         for key, asked in {"": rate, "matched_": matching_rate(checks, rate)}.items():

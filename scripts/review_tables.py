@@ -62,6 +62,10 @@ def reject_rates() -> Table:
     return _table("Rejected, %: known / unknown", "rejection", rows)
 
 
+def calibration() -> Table:
+    return _table("In %", "rejection", {"expected calibration error": _percents("calibration_error")})
+
+
 def candidate_classes() -> Table:
     rows = {
         "accuracy on the new classes, %: named groups / all labels": _percents("by_groups", "by_labels"),
@@ -84,4 +88,4 @@ def heat_maps() -> Table:
     return _table("Fall of the logit, on masking the", "heat", rows)
 
 
-TABLES = (wrong_labels, novelty_scores, reject_rates, candidate_classes, classes_at_risk, heat_maps)
+TABLES = (wrong_labels, novelty_scores, reject_rates, calibration, candidate_classes, classes_at_risk, heat_maps)

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import Counter
 from statistics import fmean
 from typing import Any
 
@@ -15,7 +14,6 @@ PAGES = [ROOT / "README.md", ROOT / "docs/results.md", ROOT / "docs/performance.
 Table = list[list[str]]
 
 VARIANTS = {"frozen": "frozen backbone, same head", "nhlora": "`nhlora`"}
-METRICS = ("final_accuracy", "average_incremental_accuracy", "forgetting", "backward_transfer", "last_task_accuracy")
 SPEED = {
     "inference_default_1": ("inference, default adapter, batch 1", "bare"),
     "inference_default_32": ("inference, default adapter, batch 32", "bare"),
@@ -52,30 +50,6 @@ def percent(share: float | None) -> str:
     return "" if share is None else f"{100 * share:z.1f}"
 
 
-def metrics(*names: str) -> Table:
-    rows = [[f"`{name}`", *(percent(read(name)[key]) for key in METRICS)] for name in names]
-    return [["Run", *(f"{key.removesuffix('_accuracy').replace('_', ' ')}, %" for key in METRICS)], *rows]
-
-
-def decisions(*names: str) -> Table:
-    def cell(task: dict[str, Any]) -> str:
-        counts = Counter(decision["action"] for decision in task["decisions"])
-        return ", ".join(f"{action.replace('_', ' ')} in {count}" for action, count in counts.items())
-
-    runs = zip(*(read(name)["tasks"] for name in names), strict=True)
-    rows = [[str(number), *map(cell, tasks)] for number, tasks in enumerate(runs, 1)]
-    return [["Task", *(f"`{name}`: actions, and in how many blocks" for name in names)], *rows]
-
-
-def rejection() -> Table:
-    figures = read("rejection")
-    shares = [
-        f"{percent(figures[f'{kind}_rejected'])}% of {figures[f'{kind}_images']}" for kind in ("known", "unknown")
-    ]
-    header = ["Known images rejected", "Unknown images rejected", "Expected calibration error"]
-    return [header, [*shares, f"{figures['calibration_error']:.3f}"]]
-
-
 def unlabeled() -> Table:
     rows = [
         [domain, *(percent(share) for shares in scored.values() for share in shares)]
@@ -94,10 +68,6 @@ def old_classes() -> Table:
         "mean recall of the five large ones": list(map(fmean, zip(*parts[1::2], strict=True))),
     }
     return table + [[name, *map(percent, shares)] for name, shares in rows.items()]
-
-
-def trainers() -> Table:
-    return [["Trainer", "Final accuracy, %"], *([f"`{name}`", percent(x)] for name, x in read("trainers").items())]
 
 
 def fields() -> Table:
@@ -200,9 +170,9 @@ def many_tasks() -> Table:
 TABLES: dict[str, Any] = {
     table.__name__: table
     for table in [
-        *(decisions, loader, many_images, many_tasks, metrics, rejection, speed, unlabeled, year),
+        *(loader, many_images, many_tasks, speed, unlabeled, year),
         *(agreement, many_classes, reloads, serving),
-        *(defaults, fields, old_classes, trainers),
+        *(defaults, fields, old_classes),
         *review_tables.TABLES,
         *combining_tables.TABLES,
         *(comparisons.ablations, comparisons.comparison, comparisons.costs, comparisons.lengths),

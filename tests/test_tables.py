@@ -19,9 +19,9 @@ def test_the_tables_are_up_to_date(page):
 
 
 def test_a_figure_changed_by_hand_is_put_back():
-    right = tables.filled("<!-- table metrics mixed-nhlora -->\n\nMore text\n")
+    right = tables.filled("<!-- table defaults mixed -->\n\nMore text\n")
     figure = f"{100 * tables.read('mixed-nhlora')['final_accuracy']:.1f}"
-    assert f"| `mixed-nhlora` | {figure} |" in right and right.endswith("|\n\nMore text\n")
+    assert f"| `mixed` | {figure} |" in right and right.endswith("|\n\nMore text\n")
     assert tables.filled(right.replace(figure, "100.0")) == right
 
 
