@@ -83,9 +83,8 @@ def fields() -> Table:
     table = [["Accuracy, % (minutes)", "`linear_probe`", "`nhlora --effort head`", "`nhlora`"]]
     runs = [[f"{field}-{column}" for column in columns] for field in comparisons.FIELDS[:5]]
     for field, names in zip(comparisons.FIELDS, runs, strict=False):
-        cells = [cell(name) if name in seconds else "not run" for name in names]
-        table.append([f"`{field}`", *cells])
-    return [*table, ["mean", *(mean(names) if set(names) <= set(seconds) else "" for names in zip(*runs, strict=True))]]
+        table.append([f"`{field}`", *map(cell, names)])
+    return [*table, ["mean", *map(mean, zip(*runs, strict=True))]]
 
 
 def defaults(*protocols: str) -> Table:
