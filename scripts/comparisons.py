@@ -1,5 +1,6 @@
 """The tables and the plot that compare methods, from the runs in results/."""
 
+import json
 from functools import cache
 from itertools import product
 from pathlib import Path
@@ -30,6 +31,14 @@ STRUCTURES = {
 }
 FIELDS = ("pcb_defects", "plant_seedlings", "skin_lesions", "plankton", "grocery", "neu_steel")
 FINAL = "final_accuracy"
+
+
+def read(name: str) -> Any:
+    return json.loads((RESULTS / f"{name}.json").read_bytes())
+
+
+def percent(share: float | None) -> str:
+    return "" if share is None else f"{100 * share:z.1f}"
 
 
 @cache

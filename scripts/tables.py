@@ -1,14 +1,14 @@
 """Rewrite the tables and the plot of the README and the docs from the files in results/."""
 
-import json
 import re
 from statistics import fmean
 from typing import Any
 
 import combining_tables
 import comparisons
+import field_tables
 import review_tables
-from comparisons import ROOT
+from comparisons import ROOT, percent, read
 
 PAGES = [ROOT / "README.md", ROOT / "docs/results.md", ROOT / "docs/performance.md", ROOT / "docs/combine.md"]
 Table = list[list[str]]
@@ -42,14 +42,6 @@ SERVING = {
 }
 
 
-def read(name: str) -> Any:
-    return json.loads((ROOT / f"results/{name}.json").read_bytes())
-
-
-def percent(share: float | None) -> str:
-    return "" if share is None else f"{100 * share:z.1f}"
-
-
 def unlabeled() -> Table:
     rows = [
         [domain, *(percent(share) for shares in scored.values() for share in shares)]
@@ -68,23 +60,6 @@ def old_classes() -> Table:
         "mean recall of the five large ones": list(map(fmean, zip(*parts[1::2], strict=True))),
     }
     return table + [[name, *map(percent, shares)] for name, shares in rows.items()]
-
-
-def fields() -> Table:
-    """Accuracy, and the minutes of CPU time that the whole command took."""
-    seconds, columns = read("field_seconds"), ("linear_probe", "head", "nhlora")
-
-    def cell(name: str) -> str:
-        return f"{percent(read(name)['final_accuracy'])} ({seconds[name] / 60:.0f})"
-
-    def mean(names: tuple[str, ...]) -> str:
-        return percent(fmean(read(name)["final_accuracy"] for name in names))
-
-    table = [["Accuracy, % (minutes)", "`linear_probe`", "`nhlora --effort head`", "`nhlora`"]]
-    runs = [[f"{field}-{column}" for column in columns] for field in comparisons.FIELDS[:5]]
-    for field, names in zip(comparisons.FIELDS, runs, strict=False):
-        table.append([f"`{field}`", *map(cell, names)])
-    return [*table, ["mean", *map(mean, zip(*runs, strict=True))]]
 
 
 def defaults(*protocols: str) -> Table:
@@ -171,7 +146,8 @@ TABLES: dict[str, Any] = {
     for table in [
         *(loader, many_images, many_tasks, speed, unlabeled, year),
         *(agreement, many_classes, reloads, serving),
-        *(defaults, fields, old_classes),
+        *(defaults, old_classes),
+        *field_tables.TABLES,
         *review_tables.TABLES,
         *combining_tables.TABLES,
         *(comparisons.ablations, comparisons.comparison, comparisons.costs, comparisons.lengths),

@@ -3,6 +3,7 @@
 import json
 import sys
 
+import measure_inference
 import pytest
 import torch
 
@@ -59,3 +60,13 @@ def test_the_timed_rows_run(base, run, photos, tmp_path, monkeypatch, device):
     pairs |= {"step_first": 2, "step_later": 2, "stream": 5, "boundary": 1}
     assert {name: row["pairs"] for name, row in rows.items()} == pairs
     assert all(0 < row["low"] <= row["ratio"] <= row["high"] for row in rows.values())
+
+
+def test_operations_are_counted_as_by_hand():
+    """17 tokens of width 32 pass three blocks with an MLP of 64. A rank adds to q, v and the MLP of the second."""
+    products = 16 * 48 * 32 + 3 * 17 * (4 * 32 * 32 + 2 * 32 * 64 + 2 * 17 * 32) + 32 * 32
+    pixels = torch.zeros(1, 3, 16, 16)
+    assert measure_inference.operations(tiny.backbone(), pixels) == 2 * products
+    fewer, more = (tiny.adapted(layers_to_transform=[1], shared_rank=rank) for rank in (2, 3))
+    added = measure_inference.operations(more, pixels) - measure_inference.operations(fewer, pixels)
+    assert added == 2 * 17 * (2 * (32 + 32) + 2 * (32 + 64))

@@ -5,9 +5,9 @@ import json
 import random
 import shutil
 
+import measure_inference
 import pytest
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 from transformers import Dinov2Config, Dinov2Model
 
 from nhlora_hf import Classifier, NHLoraConfig, begin_task, end_task, push
@@ -206,9 +206,7 @@ def test_eight_trained_siblings_cost_little_more_than_one(parent, tmp_path):
         shape = Dinov2Config(hidden_size=384, num_hidden_layers=4, num_attention_heads=6, patch_size=14)
         config = NHLoraConfig(layers_to_transform=[1, 2, 3], slot_ranks=dict.fromkeys("123", ranks))
         model = tiny.get_peft_model(Dinov2Model(shape), config)
-        with FlopCounterMode(display=False) as counter:
-            model(pixel_values=torch.zeros(1, 3, 224, 224))
-        operations.append(counter.get_total_flops())
+        operations.append(measure_inference.operations(model, torch.zeros(1, 3, 224, 224)))
     ratio = operations[1] / operations[0]
     assert 1 < ratio <= 1.15 and f"{ratio:.2f} times" in (ROOT / "docs/combine.md").read_text(encoding="utf-8"), ratio
 

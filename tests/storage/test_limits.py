@@ -1,15 +1,19 @@
 """What could not be loaded is not saved, and a log of any length is."""
 
+import dataclasses
 import json
 
 import pytest
 import torch
 from safetensors import safe_open
 
-from nhlora_hf import Classifier, NHLoraError
+from nhlora_hf import Classifier, NHLoraConfig, NHLoraError
+from nhlora_hf.methods.nhlora.state import commit_state, read_state
 from nhlora_hf.storage import folder, method_format
 from nhlora_hf.tuner import state
+from nhlora_hf.tuner.adapter import Adapter
 from tests.support import tiny
+from tests.support.processes import ROOT
 
 
 @pytest.mark.parametrize(
@@ -63,3 +67,14 @@ def test_a_methods_log_that_its_config_cannot_hold_goes_with_the_weights(base, t
     assert "tasks" not in json.loads((tmp_path / "task-001/method_config.json").read_bytes())
     loaded = Classifier.load(tmp_path).model
     assert loaded.log == model.log and torch.equal(tiny.logits(loaded), tiny.logits(model))
+
+
+def test_the_continual_state_of_100_classes_on_vit_base_is_as_small_as_the_docs_say():
+    """Its size depends on the width, the blocks and the classes alone, so nothing need be learnt."""
+    wide = tiny.backbone(hidden_size=768, num_hidden_layers=12)
+    slots = {str(block): [8] for block in range(3, 12)}
+    config = NHLoraConfig(classes=tiny.names("red", 100), class_ids=list(range(100)), slot_ranks=slots)
+    adapter = Adapter(tiny.get_peft_model(wide, config))
+    commit_state(adapter, dataclasses.replace(read_state(adapter), log=[{}]))
+    megabytes = sum(tensor.nbytes for tensor in adapter.state.tensors.values()) / 1e6
+    assert megabytes < 100 and f"{megabytes:.0f} MB" in (ROOT / "docs/file-format.md").read_text(encoding="utf-8")
