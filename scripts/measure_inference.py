@@ -44,7 +44,8 @@ def operations(model: Any, pixels: torch.Tensor) -> int:
 @torch.no_grad()
 def measure(folder: Path, repeats: int) -> dict[str, Any]:
     classifier = Classifier.load(folder)
-    models = {"ours": classifier.model, "bare": load_backbone(Adapter(classifier.model).config.base_model_name_or_path)}
+    base = str(Adapter(classifier.model).config.base_model_name_or_path)
+    models = {"ours": classifier.model, "bare": load_backbone(base)}
     pixels = preprocess(classifier.processor, Image.effect_noise((64, 64), 60)).repeat(BATCH, 1, 1, 1)
     ours, bare = (operations(model, pixels) for model in models.values())
     times = in_turn({name: partial(model, pixel_values=pixels) for name, model in models.items()}, repeats)
