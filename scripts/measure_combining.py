@@ -3,6 +3,7 @@
     python scripts/measure_combining.py siblings configs/field/pcb_defects.yaml --data DATA --work runs/combine
 
 DATA holds a folder for each config's `dataset`. Other flags are config keys. The figures are printed as JSON.
+`cost` gives each task after the first to a sibling of its own, and times the combination against one of them.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from unittest.mock import patch
 
 import torch
 from chain_fields import field_settings
+from measure_inference import compare_inference
 from torch import Tensor
 
 from nhlora_hf import Classifier, ContinualArguments, ContinualTrainer, Task
@@ -98,9 +100,17 @@ def strangers(fields: list[Field], scratch: Path) -> list[dict[str, Any]]:
     return figures
 
 
+def cost(field: Field, scratch: Path) -> dict[str, Any]:
+    settings, (first, *later), folder = field
+    parent = teach(settings, None, [first], folder / "parent")
+    folders = [teach(settings, parent, [task], folder / f"sibling-{n}") for n, task in enumerate(later)]
+    combined, one = Classifier.combine(folders, scratch / "combined"), Classifier.load(folders[0])
+    return {"siblings": len(folders)} | compare_inference(combined, one.model)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("kind", choices=["siblings", "strangers"])
+    parser.add_argument("kind", choices=["siblings", "strangers", "cost"])
     parser.add_argument("configs", nargs="+", type=Path)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument(
@@ -112,10 +122,11 @@ def main() -> None:
         for name, config in zip(names, options.configs, strict=True):
             settings = field_settings(config, options.data, flags, {"effort": "full"})
             fields.append((settings, read_stream(settings), options.work / name))
-        if options.kind == "siblings":
-            figures = [siblings(field, Path(scratch, name)) for name, field in zip(names, fields, strict=True)]
-        else:
+        if options.kind == "strangers":
             figures = strangers(fields, Path(scratch))
+        else:
+            measure = siblings if options.kind == "siblings" else cost
+            figures = [measure(field, Path(scratch, name)) for name, field in zip(names, fields, strict=True)]
     print(json.dumps(dict(zip(names, figures, strict=True)), indent=1))
 
 

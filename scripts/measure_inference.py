@@ -17,7 +17,7 @@ from nhlora_hf.backbones.loading import load_backbone
 from nhlora_hf.data.preprocessing import preprocess
 from nhlora_hf.tuner.adapter import Adapter
 
-BATCH = 4
+BATCH, PAIRS = 4, 15
 
 
 def _product(_: object, left: torch.Size, right: torch.Size, *args: object, **kwargs: object) -> int:
@@ -42,22 +42,23 @@ def operations(model: Any, pixels: torch.Tensor) -> int:
 
 
 @torch.no_grad()
-def measure(folder: Path, repeats: int) -> dict[str, Any]:
-    classifier = Classifier.load(folder)
-    base = str(Adapter(classifier.model).config.base_model_name_or_path)
-    models = {"ours": classifier.model, "bare": load_backbone(base)}
+def compare_inference(classifier: Classifier, reference: Any) -> dict[str, Any]:
+    models = {"ours": classifier.model, "reference": reference}
     pixels = preprocess(classifier.processor, Image.effect_noise((64, 64), 60)).repeat(BATCH, 1, 1, 1)
-    ours, bare = (operations(model, pixels) for model in models.values())
-    times = in_turn({name: partial(model, pixel_values=pixels) for name, model in models.items()}, repeats)
-    return {"operations": round(ours / bare, 4), "time": compare(times["ours"], times["bare"])}
+    ours, theirs = (operations(model, pixels) for model in models.values())
+    times = in_turn({name: partial(model, pixel_values=pixels) for name, model in models.items()}, PAIRS)
+    return {"operations": round(ours / theirs, 4), "time": compare(times["ours"], times["reference"])}
+
+
+def against_backbone(folder: Path) -> dict[str, Any]:
+    classifier = Classifier.load(folder)
+    return compare_inference(classifier, load_backbone(str(Adapter(classifier.model).config.base_model_name_or_path)))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("adapters", nargs="+", type=Path)
-    parser.add_argument("--repeats", type=int, default=15)
-    options = parser.parse_args()
-    print(json.dumps({folder.name: measure(folder, options.repeats) for folder in options.adapters}, indent=1))
+    print(json.dumps({folder.name: against_backbone(folder) for folder in parser.parse_args().adapters}, indent=1))
 
 
 if __name__ == "__main__":

@@ -79,7 +79,7 @@ def measure_need(
     if refusal or forced:
         trains, reason = not refusal, refusal or "effort is full"
     elif confused < EASY:
-        trains, reason = False, f"the backbone confuses only {confused:.0%} of these images"
+        trains, reason = False, f"the backbone confuses under {EASY:.0%} of these images"
     elif not exposed.any():
         trains, reason = True, f"{seen}, and " + ("they are unlike all before" if counts.any() else "no class is old")
     elif is_rehearsed:

@@ -64,7 +64,7 @@ def test_easy_images_take_one_pass_and_a_later_domain_leaves_their_features_alon
     model, easy, seen = adapted(), tiny.task(["red 0", "rose 1"], noise=0, tested=0), []
     hook = NHLora(model).backbone.blocks[-1].mlp.register_forward_hook(lambda _, inputs, out: seen.append(len(out)))
     (first,) = learn(model, tmp_path / "a", easy)
-    assert first["head_only"] == "the backbone confuses only 0% of these images" and sum(seen) == 24
+    assert first["head_only"] == "the backbone confuses under 3% of these images" and sum(seen) == 24
     hook.remove()
     pixels, adapter = tiny.pixels(["red 0", "rose 1"]), NHLora(model.eval())
     before = adapter.encode(adapter.frozen_blocks(pixels)).token
