@@ -10,8 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nhlora_hf.data.streams import Task
 from nhlora_hf.fields import check_range
-from nhlora_hf.methods.baselines.replay import Replaying
+from nhlora_hf.methods.baselines.all_classes import AllClasses, AllClassesTask
+from nhlora_hf.methods.baselines.lora import Lora
+from nhlora_hf.methods.baselines.replay import MAX_BUFFER, Replay, capacity, check_capacity
+from nhlora_hf.methods.interface import TaskSettings
 
 
 def logit_error(logits: Tensor, stored: Tensor, classes: Tensor) -> Tensor:
@@ -20,15 +24,27 @@ def logit_error(logits: Tensor, stored: Tensor, classes: Tensor) -> Tensor:
     return ((logits[:, : stored.shape[1]] - stored).square() * had).sum() / had.sum()
 
 
-class DERPP(Replaying):
+class DERPP(AllClasses):
     @dataclass
-    class Options(Replaying.Options):
+    class Options(Lora.Options):
+        buffer_size: int = 200
+        images_per_class: int | None = None  # instead of buffer_size
         alpha: float = 0.1
         beta: float = 0.5
 
         def __post_init__(self) -> None:
             super().__post_init__()
+            check_range(self, "buffer_size images_per_class", 1, MAX_BUFFER)
             check_range(self, "alpha beta", 0)
+
+    def keeps_images(self) -> int:
+        return capacity(self)
+
+    def begin_task(self, task: Task, settings: TaskSettings) -> AllClassesTask:
+        check_capacity(self, task.classes)
+        current = super().begin_task(task, settings)
+        current.replayed = Replay(self, current, settings)
+        return current
 
     def task_losses(self, current: Any, model: Any, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         """One draw is held to its logits, and another to its labels."""

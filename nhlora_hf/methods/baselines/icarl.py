@@ -15,8 +15,9 @@ from nhlora_hf.data.streams import Task
 from nhlora_hf.errors import require
 from nhlora_hf.fields import check_range
 from nhlora_hf.heads.token_heads import TokenHead, TrainedTask
-from nhlora_hf.methods.baselines.all_classes import AllClassesTask
-from nhlora_hf.methods.baselines.replay import Replaying
+from nhlora_hf.methods.baselines.all_classes import AllClasses, AllClassesTask
+from nhlora_hf.methods.baselines.lora import Lora
+from nhlora_hf.methods.baselines.replay import MAX_BUFFER, Replay, capacity, check_capacity
 from nhlora_hf.methods.interface import TaskSettings
 from nhlora_hf.methods.losses import distillation
 
@@ -42,27 +43,36 @@ class ExemplarMeans(TokenHead):
         """The method has set the means, from its exemplars."""
 
 
-class ICaRL(Replaying):
+class ICaRL(AllClasses):
     @dataclass
-    class Options(Replaying.Options):
+    class Options(Lora.Options):
+        buffer_size: int = 200
+        images_per_class: int | None = None  # instead of buffer_size
         kd_weight: float = 1.0
         kd_temperature: float = 2.0
 
         def __post_init__(self) -> None:
             super().__post_init__()
+            check_range(self, "buffer_size images_per_class", 1, MAX_BUFFER)
             check_range(self, "kd_weight", 0)
             check_range(self, "kd_temperature", 1e-6)
 
     def make_head(self) -> TokenHead:
         return ExemplarMeans(self.width)
 
+    def keeps_images(self) -> int:
+        return capacity(self)
+
     def begin_task(self, task: Task, settings: TaskSettings) -> AllClassesTask:
+        check_capacity(self, task.classes)
         classes = len({*self.classes, *task.classes})
         require(
             self.options.images_per_class or classes <= self.options.buffer_size,
             f"icarl needs an exemplar of each of {classes} classes; raise buffer_size, or set images_per_class",
         )
-        return super().begin_task(task, settings)
+        current = super().begin_task(task, settings)
+        current.replayed = Replay(self, current, settings)
+        return current
 
     def task_losses(self, current: Any, model: Any, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         """An epoch sees each exemplar about once, as if it were one of the task's images."""
@@ -78,7 +88,7 @@ class ICaRL(Replaying):
 
     def end_task(self, current: Any, entry: dict[str, Any]) -> None:
         """The task's classes are herded. The others keep their first exemplars, which herding put in order."""
-        replayed, each = current.replayed, self.keeps_images() // len(self.classes)
+        replayed, each = current.replayed, capacity(self) // len(self.classes)
         rows, taught, kept = replayed.candidate_rows(), set(current.rows.tolist()), []
         features = F.normalize(replayed.tokens(torch.arange(len(rows))), dim=1)
         for row in rows.unique().tolist():

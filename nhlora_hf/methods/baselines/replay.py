@@ -15,13 +15,9 @@ from torch import Tensor
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.feature_cache import FeatureCache
 from nhlora_hf.data.preprocessing import preprocess
-from nhlora_hf.data.streams import Task
 from nhlora_hf.distributed import rank, world_size
 from nhlora_hf.errors import require
-from nhlora_hf.fields import check_range
 from nhlora_hf.methods.base import Method
-from nhlora_hf.methods.baselines.all_classes import AllClasses, AllClassesTask
-from nhlora_hf.methods.baselines.lora import Lora
 from nhlora_hf.methods.interface import TaskSettings, TaskState
 
 MAX_BUFFER = 20_000
@@ -130,29 +126,16 @@ class Replay:
         return chosen
 
 
-class Replaying(AllClasses):
-    """A method that keeps images. A subclass says which, and what training asks of them."""
+def capacity(method: Method) -> int:
+    """For a method whose options have `buffer_size` and `images_per_class`."""
+    per_class = method.options.images_per_class
+    return per_class * len(method.classes) if per_class else method.options.buffer_size
 
-    @dataclass
-    class Options(Lora.Options):
-        buffer_size: int = 200
-        images_per_class: int | None = None  # instead of buffer_size
 
-        def __post_init__(self) -> None:
-            super().__post_init__()
-            check_range(self, "buffer_size images_per_class", 1, MAX_BUFFER)
-
-    def keeps_images(self) -> int:
-        per_class = self.options.images_per_class
-        return per_class * len(self.classes) if per_class else self.options.buffer_size
-
-    def begin_task(self, task: Task, settings: TaskSettings) -> AllClassesTask:
-        # The trainer cannot say how many images a limit for each class will come to.
-        if per_class := self.options.images_per_class:
-            total = per_class * len({*self.classes, *task.classes})
-            require(total <= MAX_BUFFER, f"images_per_class would keep {total} images, and at most {MAX_BUFFER} can be")
-            if not self.log:
-                logger.warning("this method is not rehearsal-free: it keeps up to %d images of each class", per_class)
-        current = super().begin_task(task, settings)
-        current.replayed = Replay(self, current, settings)
-        return current
+def check_capacity(method: Method, task_classes: list[str]) -> None:
+    """Before a task. The trainer cannot say how many images a limit for each class will come to, so this does."""
+    if per_class := method.options.images_per_class:
+        total = per_class * len({*method.classes, *task_classes})
+        require(total <= MAX_BUFFER, f"images_per_class would keep {total} images, and at most {MAX_BUFFER} can be")
+        if not method.log:
+            logger.warning("this method is not rehearsal-free: it keeps up to %d images of each class", per_class)
