@@ -31,7 +31,6 @@ Outcome = namedtuple("Outcome", "status out err")
 
 for module in processes.PRELOADED:
     importlib.import_module(module)
-gc.freeze()  # Trainer collects garbage twice a task, which would walk every imported module
 
 # Further cases of what a quicker test also covers. They would take CI past its 20 minutes; `pytest -m slow` runs them.
 SLOW = re.compile(
@@ -51,6 +50,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if SLOW.search(item.nodeid):
             item.add_marker(pytest.mark.slow)
+
+
+def pytest_runtest_logstart():
+    """Trainer collects garbage twice a task, which would walk every module and all that earlier tests have left."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
