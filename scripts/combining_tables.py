@@ -38,4 +38,12 @@ def strangers() -> Table:
     return [["Accuracy, %", "alone, over its own classes", "combined, over the classes of both"], *rows]
 
 
-TABLES = [siblings, strangers]
+def combined_cost() -> Table:
+    def row(siblings: int, operations: float, time: dict[str, float]) -> list[str]:
+        return [str(siblings), f"{operations:.3f}", f"{time['ratio']:.2f}", f"{time['low']:.2f} to {time['high']:.2f}"]
+
+    header = ["Siblings combined", "Operations, against one", "Time", "Range of the time"]
+    return [header, *(row(**own) for own in _fields("cost").values())]
+
+
+TABLES = [siblings, strangers, combined_cost]

@@ -5,6 +5,7 @@ from statistics import fmean
 from comparisons import FIELDS, percent, read
 
 Table = list[list[str]]
+HARD_FIELDS = FIELDS[:5]
 COLUMNS = {
     "linear_probe": "`linear_probe`",
     "head": "`nhlora --effort head`",
@@ -18,19 +19,28 @@ def _final(run: str) -> float:
     return read(run)["final_accuracy"]
 
 
-def _row(field: str, columns: tuple[str, ...]) -> list[str]:
-    runs, seconds = [f"{field}-{column}" for column in columns], read("field_seconds")
-    return [f"`{field}`", *(f"{percent(_final(run))} ({seconds[run] / 60:.0f})" for run in runs)]
+def _cell(run: str) -> str:
+    seconds = read("field_seconds").get(run)
+    return f"{percent(_final(run))} ({seconds / 60:.0f})" if seconds else "not run"
 
 
-def field(name: str, *columns: str) -> Table:
-    return [["Accuracy, % (minutes)", *(COLUMNS[column] for column in columns)], _row(name, columns)]
+def _mean(column: str) -> str:
+    runs = [f"{name}-{column}" for name in HARD_FIELDS]
+    return percent(fmean(map(_final, runs))) if set(runs) <= set(read("field_seconds")) else ""
 
 
-def fields() -> Table:
-    columns, (first, *others) = ("linear_probe", "head", "nhlora"), FIELDS[:5]
-    means = [percent(fmean(_final(f"{name}-{column}") for name in FIELDS[:5])) for column in columns]
-    return [*field(first, *columns), *(_row(name, columns) for name in others), ["mean", *means]]
+def fields(*columns: str) -> Table:
+    rows = [[f"`{name}`", *(_cell(f"{name}-{column}") for column in columns)] for name in HARD_FIELDS]
+    header = ["Accuracy, % (minutes)", *(COLUMNS[column] for column in columns)]
+    return [header, *rows, ["mean", *map(_mean, columns)]]
+
+
+def field_seeds(*names: str) -> Table:
+    table = [["Accuracy of `nhlora`, %: seed, class order", "42, 1993", "43, 43", "44, 44", "mean"]]
+    for name in names:
+        finals = [_final(f"{name}-nhlora{seed}") for seed in ("", "-seed43", "-seed44")]
+        table.append([f"`{name}`", *map(percent, [*finals, fmean(finals)])])
+    return table
 
 
 def other_streams() -> Table:
@@ -56,4 +66,4 @@ def field_inference() -> Table:
     return [["Against the bare backbone", "Operations", "Time", "Range of the time"], *rows]
 
 
-TABLES = (field, fields, field_inference, other_streams)
+TABLES = (fields, field_inference, field_seeds, other_streams)

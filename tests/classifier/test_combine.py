@@ -207,8 +207,7 @@ def test_eight_trained_siblings_cost_little_more_than_one(parent, tmp_path):
         config = NHLoraConfig(layers_to_transform=[1, 2, 3], slot_ranks=dict.fromkeys("123", ranks))
         model = tiny.get_peft_model(Dinov2Model(shape), config)
         operations.append(measure_inference.operations(model, torch.zeros(1, 3, 224, 224)))
-    ratio = operations[1] / operations[0]
-    assert 1 < ratio <= 1.15 and f"{ratio:.2f} times" in (ROOT / "docs/combine.md").read_text(encoding="utf-8"), ratio
+    assert 1 < operations[1] / operations[0] <= 1.15
 
 
 EDITS = [
