@@ -11,6 +11,9 @@ RIDGE = 1.0
 # The map is fitted on new classes and errs on old ones, most of all in the directions in which features moved.
 # The covariance widens by this many times that movement, so that the head leans on the other directions.
 WIDENING = 2.0
+# A class's few images at hand have been trained on, so they moved further than its others did. Against them, the map's
+# forecast counts as this many images, times the share of the class that is absent.
+FORECAST_IMAGES = 15
 
 
 class Drift:
@@ -56,14 +59,13 @@ class Drift:
         mapping, known = self.gain[:, None] * fitted, statistics.counts > 0
         errors = self.witness_changes - exposure[:, None] * self.witness_inputs @ mapping
         moves = exposure[:, None] * (statistics.means - self.centre) @ mapping
-        # The map's own forecast counts as one more image, unless all of a class's images are here.
         absent = (1 - self.witnesses / statistics.counts.clamp_min(1)).clamp_min(0)
-        statistics.means[known, :adapted] += (moves + errors / (self.witnesses + absent)[:, None])[known]
+        statistics.means[known, :adapted] += (moves + errors / (self.witnesses + FORECAST_IMAGES * absent)[:, None])[known]
 
         shares = exposure * statistics.counts / statistics.counts.sum()
         mapping *= shares.sum()
         statistics.scatter[:, :adapted] += statistics.scatter @ mapping
         statistics.scatter[:adapted] += mapping.T @ statistics.scatter
-        doubt = WIDENING * (shares * absent / (1 + self.witnesses)).sum()
+        doubt = WIDENING * (shares * absent / (1 + self.witnesses / FORECAST_IMAGES)).sum()
         statistics.scatter[:adapted, :adapted] += doubt * statistics.freedom * self.movement / self.images
         return max(float(unexplained[:width].sum()), 0.0)

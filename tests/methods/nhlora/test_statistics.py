@@ -173,3 +173,14 @@ def test_a_class_with_images_of_its_own_moves_as_they_did_and_is_doubted_less():
         spreads.append(float(statistics.scatter.trace()))
     torch.testing.assert_close(statistics.means, moments_of(old, rows).means + torch.stack([shift, 0 * shift]))
     assert spreads[1] < spreads[0]
+
+
+def test_a_few_images_that_moved_alone_move_their_class_by_a_quarter_of_that():
+    old, rows = clusters(2, 50, 6)
+    few, shift = old[rows == 0][:5], torch.tensor([1.0, -2.0, 0.5, 0.0, 0.0, 0.0])
+    statistics = moments_of(old, rows)
+    drift = Drift(statistics, 2, adapted=3)
+    drift.add(few, few + shift, torch.zeros(5, dtype=torch.long))
+    drift.compensate(torch.zeros(2))  # the map forecasts no move
+    share = 5 / (5 + 13.5)  # against nine tenths of fifteen images
+    torch.testing.assert_close(statistics.means, moments_of(old, rows).means + torch.stack([share * shift, 0 * shift]))
