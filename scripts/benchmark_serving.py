@@ -133,7 +133,8 @@ def agreement(bench: Bench) -> Rows:
         lowered = Classifier.load(bench.adapter).to(bench.device, precision=precision)
         labels[precision] = [each.label for each in lowered.predict(images)]
     equal = {name: [sum(map(str.__eq__, own, other)) for other in (exact, truth)] for name, own in labels.items()}  # type: ignore[arg-type]
-    return {"agreement": {name: {"images": len(images), "same": s, "right": r} for name, (s, r) in equal.items()}}
+    counts = {name: {"images": len(images), "same": same, "right": right} for name, (same, right) in equal.items()}
+    return {f"agreement_{Path(bench.options.dataset).name}": counts}
 
 
 @contextmanager

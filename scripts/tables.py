@@ -99,12 +99,20 @@ def serving() -> Table:
     return table
 
 
-def agreement() -> Table:
-    rows = [
-        [name, f"{row['same']} of {row['images']}", percent(row["right"] / row["images"])]
-        for name, row in read("serving")["agreement"].items()
-    ]
-    return [["Precision", "Labels as in float32", "Accuracy, %"], *rows]
+def agreement(*names: str) -> Table:
+    def row(name: str, fields: list[str]) -> list[str]:
+        def total(precision: str, key: str) -> int:
+            return sum(read("serving")[f"agreement_{field}"][precision][key] for field in fields)
+
+        def share(precision: str, key: str) -> str:
+            return percent(total(precision, key) / total(precision, "images"))
+
+        cells = (f"{share(precision, 'right')} ({share(precision, 'same')})" for precision in lowered)
+        return [name, f"{total('float32', 'images'):,}", share("float32", "right"), *cells]
+
+    lowered = ("bfloat16", "int8", "int8 export")
+    header = ["Accuracy (labels as in float32), %", "Images", "float32", *lowered]
+    return [header, *(row(f"`{name}`", [name]) for name in names), row("all", list(names))]
 
 
 def reloads() -> Table:
