@@ -60,7 +60,8 @@ class Drift:
         errors = self.witness_changes - exposure[:, None] * self.witness_inputs @ mapping
         moves = exposure[:, None] * (statistics.means - self.centre) @ mapping
         absent = (1 - self.witnesses / statistics.counts.clamp_min(1)).clamp_min(0)
-        statistics.means[known, :adapted] += (moves + errors / (self.witnesses + FORECAST_IMAGES * absent)[:, None])[known]
+        moves += errors / (self.witnesses + FORECAST_IMAGES * absent)[:, None]
+        statistics.means[known, :adapted] += moves[known]
 
         shares = exposure * statistics.counts / statistics.counts.sum()
         mapping *= shares.sum()
