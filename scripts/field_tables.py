@@ -20,13 +20,11 @@ def _final(run: str) -> float:
 
 
 def _cell(run: str) -> str:
-    seconds = read("field_seconds").get(run)
-    return f"{percent(_final(run))} ({seconds / 60:.0f})" if seconds else "not run"
+    return f"{percent(_final(run))} ({read('field_seconds')[run] / 60:.0f})"
 
 
 def _mean(column: str) -> str:
-    runs = [f"{name}-{column}" for name in HARD_FIELDS]
-    return percent(fmean(map(_final, runs))) if set(runs) <= set(read("field_seconds")) else ""
+    return percent(fmean(_final(f"{name}-{column}") for name in HARD_FIELDS))
 
 
 def fields(*columns: str) -> Table:

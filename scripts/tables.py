@@ -99,20 +99,21 @@ def serving() -> Table:
     return table
 
 
+def _share(fields: list[dict[str, Any]], precision: str, key: str) -> str:
+    counts = [field[precision] for field in fields]
+    return percent(sum(own[key] for own in counts) / sum(own["images"] for own in counts))
+
+
 def agreement(*names: str) -> Table:
-    def row(name: str, fields: list[str]) -> list[str]:
-        def total(precision: str, key: str) -> int:
-            return sum(read("serving")[f"agreement_{field}"][precision][key] for field in fields)
-
-        def share(precision: str, key: str) -> str:
-            return percent(total(precision, key) / total(precision, "images"))
-
-        cells = (f"{share(precision, 'right')} ({share(precision, 'same')})" for precision in lowered)
-        return [name, f"{total('float32', 'images'):,}", share("float32", "right"), *cells]
-
-    lowered = ("bfloat16", "int8", "int8 export")
-    header = ["Accuracy (labels as in float32), %", "Images", "float32", *lowered]
-    return [header, *(row(f"`{name}`", [name]) for name in names), row("all", list(names))]
+    measured, lowered = read("serving"), ("bfloat16", "int8", "int8 export")
+    rows = {f"`{name}`": [measured[f"agreement_{name}"]] for name in names}
+    rows["all"] = [measured[f"agreement_{name}"] for name in names]
+    table = [["Accuracy (labels as in float32), %", "Images", "float32", *lowered]]
+    for name, fields in rows.items():
+        images = sum(field["float32"]["images"] for field in fields)
+        cells = (f"{_share(fields, own, 'right')} ({_share(fields, own, 'same')})" for own in lowered)
+        table.append([name, f"{images:,}", _share(fields, "float32", "right"), *cells])
+    return table
 
 
 def reloads() -> Table:
