@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from transformers import ViTImageProcessorPil
 
 from nhlora_hf.data.transforms import CropAndFlip, centre_crop_processor, random_box
 from tests.support import tiny
@@ -39,6 +40,7 @@ SPLITS = {"train": 2, "test": 1}
 STAND_INS = {
     "cifar100": (100, 10, lambda to, names: hub_layout(to, names, "img", "fine_label", SPLITS, coarse_label=0)),
     "cub200": (200, 20, lambda to, names: hub_layout(to, names, "image", "label", SPLITS, bbox=[0.0] * 4)),
+    "cub200_dinov2": (200, 10, lambda to, names: hub_layout(to, names, "image", "label", SPLITS, bbox=[0.0] * 4)),
     "imagenet_r": (200, 10, lambda to, names: hub_layout(to, names, "image", "wnid", {"test": 5}, False, name="a")),
     "omnibenchmark": (300, 10, pilot_layout),
 }
@@ -61,7 +63,8 @@ def test_a_protocol_runs_in_pilots_order(name, case, base, cli, tmp_path):
     assert [task["classes"] for task in results["tasks"]] == order.tolist()
     assert sum(task["test_images"] for task in results["tasks"]) == classes and results["final_accuracy"] is not None
     preprocessing = results["config"]["preprocessing"]
-    assert preprocessing["augmented"] and preprocessing["do_center_crop"] and not preprocessing["do_normalize"]
+    assert preprocessing["do_center_crop"]
+    assert preprocessing["augmented"] == (name != "cub200_dinov2") != preprocessing["do_normalize"]
 
 
 DOMAINS = ["clipart", "infograph", "painting", "quickdraw", "real", "sketch"]
@@ -122,6 +125,15 @@ def test_test_images_are_resized_to_256_and_cropped_and_not_normalised():
     expected = np.array(image.resize((384, 256), Image.Resampling.BICUBIC).crop((80, 16, 304, 240))) / 255
     found = centre_crop_processor(224)([image], return_tensors="pt")["pixel_values"][0]
     torch.testing.assert_close(found, torch.tensor(expected).permute(2, 0, 1).float())
+
+
+def test_a_centre_crop_can_keep_the_backbones_normalisation():
+    mean, deviation = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
+    own = ViTImageProcessorPil(image_mean=mean.tolist(), image_std=deviation.tolist())
+    image = pictures(1, 0)[0].resize((600, 400))
+    cropped = np.array(image.resize((384, 256), Image.Resampling.BICUBIC).crop((80, 16, 304, 240))) / 255
+    found = centre_crop_processor(224, own)([image], return_tensors="pt")["pixel_values"][0]
+    torch.testing.assert_close(found, torch.tensor((cropped - mean) / deviation).permute(2, 0, 1).float())
 
 
 def test_training_crops_cover_5_to_100_percent():

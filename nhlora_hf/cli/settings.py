@@ -43,7 +43,7 @@ class RunKeys:
     """For streams alone."""
 
     bf16_base: bool = False
-    preprocessing: Literal["whole", "pilot"] = "whole"
+    preprocessing: Literal["whole", "centre", "pilot"] = "whole"
     augmentation: Literal["crop_flip"] | None = None
 
 

@@ -116,13 +116,13 @@ def prepare(settings: Settings, data: Data | None = None) -> tuple[list[Task], C
         multiply_in_bfloat16(backbone)
     processor = whole_image_processor(backbone, model.image_size)
     size = processor.size["height"]
-    if run.preprocessing == "pilot":
-        processor = centre_crop_processor(size)
+    if run.preprocessing != "whole":
+        processor = centre_crop_processor(size, processor if run.preprocessing == "centre" else None)
     # Every task of rotations has the same images.
     taught = [task.train for task in (stream[:1] if keys.same_classes == "rotations" else stream)]
     _warn_of_doubts(taught)
     processor = round_processor(processor, taught, columns.bit_depth, True, args)
-    if run.preprocessing == "pilot":  # the field's tables decode every file whole
+    if run.preprocessing != "whole":  # the field's tables decode every file whole
         vars(processor).pop("reduce_jpegs", None)
     if model.method in PRESETS:
         learner = get_peft_model(backbone, model.config())

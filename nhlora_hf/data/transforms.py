@@ -1,4 +1,4 @@
-"""The preprocessing of the PILOT toolbox, which the field's tables use. Pixels lie in [0, 1] and are not normalised."""
+"""The preprocessing of published tables: a centre crop to test on, and a random one to train on."""
 
 import math
 from dataclasses import dataclass
@@ -12,13 +12,18 @@ from transformers import BitImageProcessorPil
 RATIO, ATTEMPTS = 4 / 3, 10
 
 
-def centre_crop_processor(size: int) -> Any:
-    """For 224: the shorter side to 256, bicubic, then the centre."""
+def centre_crop_processor(size: int, normalised_as: Any = None) -> Any:
+    """For 224: the shorter side to 256, bicubic, then the centre.
+
+    Pixels are scaled as the processor `normalised_as` does, or else left in [0, 1] as in the PILOT toolbox.
+    """
+    keys = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
+    scaling = {key: getattr(normalised_as, key) for key in keys} if normalised_as else {"do_normalize": False}
     return BitImageProcessorPil(
         size={"shortest_edge": int(size * 256 / 224)},
         crop_size={"height": size, "width": size},
         resample=Image.Resampling.BICUBIC,
-        do_normalize=False,
+        **scaling,
     )
 
 
