@@ -31,6 +31,7 @@ from nhlora_hf.locations import public_name
 from nhlora_hf.methods.method_task import NO_REHEARSAL
 from nhlora_hf.methods.registry import get_method
 from nhlora_hf.trainer.arguments import ContinualArguments
+from nhlora_hf.trainer.run_folder import RunFolder
 from nhlora_hf.trainer.trainer import ContinualTrainer
 from nhlora_hf.tuner.config import PRESETS
 
@@ -108,6 +109,8 @@ def prepare(settings: Settings, data: Data | None = None) -> tuple[list[Task], C
     """The stream, and what makes its trainer. Nothing is written until that is called."""
     check(settings)
     args = ContinualArguments(**settings.training())
+    if args.resume and "learning_rate" not in settings.values:
+        args.learning_rate = RunFolder(Path(str(args.output_dir))).released_rate() or args.learning_rate
     model, run, columns, keys = (group(**settings.given(group)) for group in GROUPS)
     stream = read_stream(settings, data)
     backbone = load_backbone(model.base_model, announce_head=True)

@@ -19,7 +19,7 @@ from nhlora_hf.evaluation.probes import probe_results
 from nhlora_hf.results import RESULTS_NAME, RESULTS_VERSION, SECOND_HEAD, TASK_IL, summarise
 from nhlora_hf.storage.delivery import SYSTEM_FILES, write_whole
 from nhlora_hf.storage.folder import read_tensors, task_name
-from nhlora_hf.storage.method_format import with_released_options
+from nhlora_hf.storage.method_format import RELEASED_RATES, with_released_options
 
 CHANGED_DEFAULTS = ("train_tasks", "layers_to_transform", "prefix_grid")  # NH-LoRA's; `augment` came with them
 LOCK_NAME = ".lock"
@@ -106,6 +106,13 @@ class RunFolder:
         recorded, options = stored["config"]["method_args"], with_released_options(stored["config"])
         later = options.keys() - recorded.keys()
         return {key: options[key] for key in [*later, *CHANGED_DEFAULTS * ("augment" in later)]}
+
+    def released_rate(self) -> float | None:
+        """The learning rate of a run that began under a default which has changed since."""
+        stored = on_main_process(lambda: self._stored(resume=True) if self._read() else None)
+        config = stored["config"] if stored else {}
+        rate = RELEASED_RATES.get(config.get("method", ""))
+        return rate if rate == config.get("learning_rate") else None
 
     def status(self) -> str:
         """As the record on disk has it."""

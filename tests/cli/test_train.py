@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+import yaml
 from transformers import BertConfig
 
 from nhlora_hf import ContinualArguments
@@ -23,6 +24,18 @@ def test_a_folder_of_images_trains_and_the_seed_does_not_move_the_class_order(cl
     first, second = ([(task["classes"], task["fingerprint"]) for task in run["tasks"]] for run in runs)
     assert all(one[0] == other[0] and one[1] != other[1] for one, other in zip(first, second, strict=True))
     assert (runs[0]["config"]["dataset"], runs[0]["config"]["class_order_seed"]) == ("data", 1993)
+
+
+@pytest.mark.parametrize(("began", "resumes"), [(0.006, True), (0.005, False)])
+def test_a_run_under_the_released_default_rate_resumes_without_naming_it(cli, config, tmp_path, began, resumes):
+    keys = yaml.safe_load(config.read_text())
+    keys.pop("learning_rate", None)
+    config.write_text(yaml.safe_dump(keys | {"method": "ranpac", "method_args": {"random_features": 50}}))
+    assert cli("train", config, "--learning_rate", began, "--resume", "true").status == 0
+    outcome = cli("train", config, "--resume", "true")
+    assert outcome.status == 0 if resumes else "learning_rate" in outcome.err and outcome.status == 1
+    assert results(tmp_path / "run")["config"]["learning_rate"] == began
+    assert "learning_rate" in cli("train", config, "--learning_rate", 0.02, "--resume", "true").err
 
 
 def test_parquet_with_other_column_names_trains_by_a_task_column(cli, config, tmp_path):

@@ -77,7 +77,7 @@ class CLLora(Method):
             check_range(self, "kd_weight orthogonality_weight", 0)
             check_range(self, "kd_temperature", 1e-6)
 
-    training_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 2e-3}
+    training_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 7e-4}
     drifts = False  # a class keeps its task's adapter, and distillation holds the shared one
     owners: Tensor
 

@@ -1,7 +1,7 @@
 """Experience replay (Chaudhry et al., 2019): each batch is joined by as many kept images. Not rehearsal-free."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -23,6 +23,8 @@ class ER(AllClasses):
         def __post_init__(self) -> None:
             super().__post_init__()
             check_range(self, "buffer_size images_per_class", 1, MAX_BUFFER)
+
+    training_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 2e-3}
 
     def keeps_images(self) -> int:
         return capacity(self)

@@ -94,7 +94,7 @@ class RanPAC(Method):
             check_range(self, "random_features", 1, 20_000)
             check_range(self, "adapter_dropout", 0, 0.9)
 
-    training_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 6e-3}
+    training_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 2e-2}
     drifts = False
 
     def build(self) -> None:
