@@ -9,7 +9,7 @@ from pathlib import Path
 
 import datasets
 
-from nhlora_hf import Classifier, NHLoraConfig
+from nhlora_hf import Classifier
 from nhlora_hf.data.columns import column_values
 from nhlora_hf.data.sources import load_splits
 
@@ -28,18 +28,17 @@ def main() -> None:
     parser.add_argument("--image_size", type=int, default=84)
     options = parser.parse_args()
     splits, figures = load_splits(options.dataset), {}
-    for pooling, grid in [("", None), (", under `prefix_grid: 2`", 2)]:
-        with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
-            before = Classifier.create(image_size=options.image_size, config=NHLoraConfig(prefix_grid=grid))
-            before.learn(of_domain(splits["train"], options.labelled), Path(scratch, "before"), precision="float32")
-            for domain in options.unlabeled:
-                after = Classifier.load(Path(scratch, "before"))
-                images = of_domain(splits["train"], domain).select_columns("image")
-                after.learn(images, Path(scratch, domain), unlabeled=True, precision="float32")
-                tests = {name: of_domain(splits[options.split], name) for name in (domain, options.labelled)}
-                figures[domain + pooling] = {
-                    name: [own.evaluate(test)["accuracy"] for own in (before, after)] for name, test in tests.items()
-                }
+    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
+        before = Classifier.create(image_size=options.image_size)
+        before.learn(of_domain(splits["train"], options.labelled), Path(scratch, "before"), precision="float32")
+        for domain in options.unlabeled:
+            after = Classifier.load(Path(scratch, "before"))
+            images = of_domain(splits["train"], domain).select_columns("image")
+            after.learn(images, Path(scratch, domain), unlabeled=True, precision="float32")
+            tests = {name: of_domain(splits[options.split], name) for name in (domain, options.labelled)}
+            figures[domain] = {
+                name: [own.evaluate(test)["accuracy"] for own in (before, after)] for name, test in tests.items()
+            }
     print(json.dumps(figures, indent=1))
 
 

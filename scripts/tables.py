@@ -7,13 +7,13 @@ from typing import Any
 import combining_tables
 import comparisons
 import field_tables
+import published_tables
 import review_tables
 from comparisons import ROOT, percent, read
 
 PAGES = [ROOT / "README.md", ROOT / "docs/results.md", ROOT / "docs/performance.md", ROOT / "docs/combine.md"]
 Table = list[list[str]]
 
-VARIANTS = {"frozen": "frozen backbone, same head", "nhlora": "`nhlora`"}
 SPEED = {
     "inference_default_1": ("inference, default adapter, batch 1", "bare"),
     "inference_default_32": ("inference, default adapter, batch 32", "bare"),
@@ -60,19 +60,6 @@ def old_classes() -> Table:
         "mean recall of the five large ones": list(map(fmean, zip(*parts[1::2], strict=True))),
     }
     return table + [[name, *map(percent, shares)] for name, shares in rows.items()]
-
-
-def defaults(*protocols: str) -> Table:
-    rows = [
-        [f"`{p}`", *(percent(read(f"{p}-{run}")["final_accuracy"]) for run in ("nhlora", "default"))] for p in protocols
-    ]
-    return [["Final accuracy of `nhlora`, %", "the planner", "today's defaults"], *rows]
-
-
-def year() -> Table:
-    keys = ("balanced_accuracy", "small_recall", "large_recall", "large_precision")
-    rows = [[VARIANTS[name], *(percent(read(f"year-{name}")[key]) for key in keys)] for name in ("frozen", "nhlora")]
-    return [["", *(f"{key.replace('_', ' ')}, %" for key in keys)], *rows]
 
 
 def _timings() -> dict[str, Any]:
@@ -153,14 +140,13 @@ def many_tasks() -> Table:
 TABLES: dict[str, Any] = {
     table.__name__: table
     for table in [
-        *(loader, many_images, many_tasks, speed, unlabeled, year),
+        *(loader, many_images, many_tasks, old_classes, speed, unlabeled),
         *(agreement, many_classes, reloads, serving),
-        *(defaults, old_classes),
+        published_tables.published,
         *field_tables.TABLES,
         *review_tables.TABLES,
         *combining_tables.TABLES,
-        *(comparisons.ablations, comparisons.comparison, comparisons.costs, comparisons.lengths),
-        *(comparisons.over_tasks, comparisons.probed, comparisons.structures),
+        *comparisons.TABLES,
     ]
 }
 

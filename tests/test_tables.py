@@ -1,14 +1,15 @@
 """The published figures are those of the committed result files."""
 
 import dataclasses
+import math
 
 import comparisons
 import pytest
+import search_rates
 import tables
 
 from nhlora_hf import ContinualArguments, NHLoraConfig, get_method
 from nhlora_hf.cli.grid import read_grid
-from nhlora_hf.cli.settings import ModelKeys, Settings
 from nhlora_hf.tuner.config import PRESETS
 
 
@@ -19,50 +20,57 @@ def test_the_tables_are_up_to_date(page):
 
 
 def test_a_figure_changed_by_hand_is_put_back():
-    right = tables.filled("<!-- table defaults mixed -->\n\nMore text\n")
+    right = tables.filled("<!-- table against_frozen mixed -->\n\nMore text\n")
     figure = f"{100 * tables.read('mixed-nhlora')['final_accuracy']:.1f}"
-    assert f"| `mixed` | {figure} |" in right and right.endswith("|\n\nMore text\n")
+    assert right.endswith(f"| {figure} |\n\nMore text\n")
     assert tables.filled(right.replace(figure, "100.0")) == right
 
 
 def default_rate(method):
-    return (
-        ContinualArguments.learning_rate if method in PRESETS else get_method(method).training_defaults["learning_rate"]
-    )
+    own = {} if method in PRESETS else get_method(method).training_defaults
+    return own.get("learning_rate", ContinualArguments.learning_rate)
 
 
+def best_rate(scores):
+    return float(max(scores, key=scores.get))
+
+
+SEARCHED = tables.read("rates")
 RECORDED = [path.stem for path in sorted(comparisons.RESULTS.glob("*-*.json"))]
-ABLATIONS = [path.stem for path in tables.ROOT.glob("configs/ablations/*.yaml")]
-METHODS = (*comparisons.METHODS, *comparisons.TWO_VIEWS)
-PLAIN = {"shrinkage": 0.3}  # the one plain option that those runs record
+
+
+@pytest.mark.parametrize("run", RECORDED)
+def test_the_recorded_runs_used_the_defaults(run):
+    config = tables.read(run)["config"]
+    method, rate = config["method"], default_rate(config["method"])
+    defaults = NHLoraConfig().options() if method == "nhlora" else dataclasses.asdict(get_method(method).Options())
+    row = run.partition("-")[2]
+    if row.startswith(f"{method}-") and row in SEARCHED:  # another base loss, at its own rate
+        defaults["base_loss"], rate = row.partition("-")[2], best_rate(SEARCHED[row])
+    set_by_the_protocol = {"layers_to_transform", "tasks", *(["head"] if method != "nhlora" else [])}
+    recorded = {key: value for key, value in config["method_args"].items() if key not in set_by_the_protocol}
+    assert recorded == {key: defaults[key] for key in recorded} and "shrinkage" in recorded
+    assert config["eval_split"] is None
+    assert config["learning_rate"] == rate
+
+
+@pytest.mark.parametrize(("row", "scores"), SEARCHED.items())
+def test_a_default_rate_is_the_best_of_its_search_and_not_at_the_edge(row, scores):
+    assert "-" in row or default_rate(row) == best_rate(scores)
+    assert min(map(float, scores)) < best_rate(scores) < max(map(float, scores))
 
 
 @pytest.mark.parametrize(
-    "run",
-    [run for run in RECORDED if run.split("-")[0] != "year" and run.split("-")[1] in (*METHODS, *ABLATIONS)],
+    ("peak", "tried"),
+    [(2e-3, [7e-4, 2e-3, 6e-3]), (2e-2, [2e-3, 6e-3, 2e-2, 6e-2]), (7e-4, [2e-4, 7e-4, 2e-3, 6e-3])],
 )
-def test_the_published_runs_used_the_defaults_or_are_marked(run):
-    config, name = tables.read(run)["config"], run.split("-")[1]
-    recorded, method = config["method_args"] | {"layers_to_transform": None}, config["method"]
-    if name in ABLATIONS:
-        given = Settings.read([tables.ROOT / f"configs/ablations/{name}.yaml"], []).given(ModelKeys)
-        expected = ModelKeys(**given).config().options()
-    elif name in PRESETS:
-        expected = NHLoraConfig.preset(name).options()
-    else:
-        expected = dataclasses.asdict(get_method(name).Options(head="both")) | {"tasks": config["num_tasks"] or 6}
-    if run.split("-")[0] not in comparisons.FIELDS:
-        expected |= {"prefix_grid": 2, "train_tasks": "all"}  # as docs/results.md says
-    if run.startswith("plain-"):
-        assert recorded.items() <= (expected | PLAIN).items()
-    else:
-        assert recorded == {key: expected[key] for key in recorded} and {"shrinkage", "prefix_gain"} <= set(recorded)
-    assert config["eval_split"] is None and (method == "simplecil" or config["learning_rate"] == default_rate(method))
+def test_the_search_widens_until_the_best_rate_is_inside(peak, tried):
+    assert list(search_rates.climb(lambda rate: -abs(math.log(rate / peak)), 2e-3)) == tried
 
 
-def test_the_table_of_ablations_has_every_config_that_the_plain_options_leave_on():
-    shown = [row[0].strip("`") for row in comparisons.ablations("plain")[2:]]
-    assert sorted([*shown, "no_domain_merge"]) == sorted(ABLATIONS)
+def test_a_search_that_runs_out_of_rates_says_so():
+    with pytest.raises(ValueError, match="at an end"):
+        search_rates.climb(lambda rate: rate, 2e-3)
 
 
 def test_every_grid_is_valid():

@@ -98,6 +98,6 @@ def test_section_10_has_every_method_on_every_protocol():
 
 
 def test_asking_for_further_scores_makes_new_cells():
-    grid = ROOT / "configs/grids/search.yaml"
+    grid = ROOT / "configs/grids/published.yaml"
     plain, *others = (set(read_grid(grid, flags, {})) for flags in ([], ["--probes", "knn"], ["--task_il"]))
     assert not any(plain & other for other in others)

@@ -1,0 +1,24 @@
+"""Our figures on whole data sets, beside those that others have published. docs/results.md names the sources."""
+
+from comparisons import read
+
+Table = list[list[str]]
+# A row's figure is the name of one of our runs, or a published final accuracy in percent.
+ROWS: dict[str, list[tuple[str, str | float, str]]] = {
+    "CUB-200-2011 on DINOv2-B": [
+        ("**`nhlora --effort head`**", "whole_cub200_dinov2-head", "no training"),
+        ("**`nhlora`**", "whole_cub200_dinov2-nhlora", "cut to six blocks and one epoch"),
+        ("AnaCP", 90.48, "adapters train on task 1, 10 epochs; three other orders; the mean over tasks"),
+        ("class means", 86.95, "AnaCP's ablation"),
+        ("ridge on 5,000 random features", 89.75, "AnaCP's ablation"),
+    ],
+}
+
+
+def published() -> Table:
+    table = [["Ten tasks", "Method, ours in bold", "Final accuracy, %", "Protocol"]]
+    for protocol, rows in ROWS.items():
+        for index, (method, figure, remark) in enumerate(rows):
+            shown = f"**{100 * read(figure)['final_accuracy']:.2f}**" if isinstance(figure, str) else str(figure)
+            table.append(["" if index else protocol, method, shown, remark])
+    return table
