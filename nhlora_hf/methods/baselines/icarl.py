@@ -5,7 +5,7 @@ It is not rehearsal-free.
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -56,6 +56,8 @@ class ICaRL(AllClasses):
             check_range(self, "buffer_size images_per_class", 1, MAX_BUFFER)
             check_range(self, "kd_weight", 0)
             check_range(self, "kd_temperature", 1e-6)
+
+    training_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 2e-3}
 
     def make_head(self) -> TokenHead:
         return ExemplarMeans(self.width)
