@@ -31,7 +31,7 @@ class DualPrompt(Method):
             check_range(self, "general_blocks general_length expert_blocks expert_length", 1, 256)
             check_range(self, "key_weight", 0)
 
-    training_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 6e-3}
+    training_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 0.2}
     cosine, reads_query = False, True
 
     def build(self) -> None:
