@@ -12,7 +12,6 @@ from nhlora_hf.evaluation.report.tables import Table, cell
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "results"
-FIELDS = ("pcb_defects", "plant_seedlings", "skin_lesions", "plankton", "grocery", "neu_steel")
 PLOTTED = ("simplecil", "lora", "derpp", "ranpac", "coda_prompt", "cl_lora", "nhlora")
 FINAL = "final_accuracy"
 

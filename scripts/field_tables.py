@@ -2,10 +2,10 @@
 
 from statistics import fmean
 
-from comparisons import FIELDS, percent, read
+from comparisons import percent, read
 
 Table = list[list[str]]
-HARD_FIELDS = FIELDS[:5]
+HARD_FIELDS = ("pcb_defects", "plant_seedlings", "skin_lesions", "plankton", "grocery")
 COLUMNS = {
     "linear_probe": "`linear_probe`",
     "head": "`nhlora --effort head`",

@@ -2,7 +2,8 @@
 
 from comparisons import read
 
-Table = list[list[str]]
+from nhlora_hf.evaluation.report.tables import Table
+
 # A row's figure is the name of one of our runs, or a published final accuracy in percent.
 ROWS: dict[str, list[tuple[str, str | float, str]]] = {
     "CUB-200-2011 on DINOv2-B": [

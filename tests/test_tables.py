@@ -22,7 +22,7 @@ def test_the_tables_are_up_to_date(page):
 def test_a_figure_changed_by_hand_is_put_back():
     right = tables.filled("<!-- table against_frozen mixed -->\n\nMore text\n")
     figure = f"{100 * tables.read('mixed-nhlora')['final_accuracy']:.1f}"
-    assert right.endswith(f"| {figure} |\n\nMore text\n")
+    assert "\n| `mixed` | " in right and right.endswith(f"| {figure} |\n\nMore text\n")
     assert tables.filled(right.replace(figure, "100.0")) == right
 
 
