@@ -13,6 +13,7 @@ from nhlora_hf.heads.distance import RelativeDistance
 from nhlora_hf.heads.statistics import ClassStatistics, Fold
 
 NORM_RANK = 128
+NEGLIGIBLE = 1e-4  # as a share of the variance
 
 
 class WhitenedHead(Head):
@@ -75,13 +76,13 @@ class WhitenedHead(Head):
     def _fit(self, statistics: ClassStatistics | Fold, covariance: Covariance) -> Tensor:
         counts = statistics.counts
         self.gain, self.centre = covariance.gain, statistics.means.mean(dim=0) * (len(counts) > 1)
-        self.basis, rest = _leading_directions(covariance, len(self.basis))
+        self.basis, rest, variances = _leading_directions(covariance, len(self.basis))
 
         means = self.standardise(statistics.means)
         rows = covariance.solve(means).contiguous()
         lengths = (rows * means).sum(dim=1).clamp_min(1e-12)
         # An unseen image lies further from its class mean than those that the covariance was fitted on.
-        fitted = max(covariance.fitted_dimensions, 0.0)
+        fitted = _fitted_dimensions(covariance, variances, int(statistics.freedom))
         most = max(covariance.total, 0) / covariance.ridge
         noise = min(fitted / max(1 - fitted / max(float(statistics.freedom), 1), 1e-6), most)
         # The mean of few images is long with noise, which would shrink its cosines and let large classes swamp it.
@@ -103,8 +104,8 @@ class LearntHead(WhitenedHead):
         return lambda fold: torch.ones_like(statistics.counts)
 
 
-def _leading_directions(covariance: Covariance, rank: int) -> tuple[Tensor, float]:
-    """The basis for `whiten`, and the variance that it assumes in all other directions."""
+def _leading_directions(covariance: Covariance, rank: int) -> tuple[Tensor, float, Tensor]:
+    """The basis for `whiten`, the variance that it assumes in all other directions, and those along it, rising."""
     gain, ridge = covariance.gain, covariance.ridge
     space = torch.randn(len(gain), rank, generator=torch.Generator().manual_seed(0)).to(off_mps(gain))
     for _ in range(3):
@@ -112,4 +113,16 @@ def _leading_directions(covariance: Covariance, rank: int) -> tuple[Tensor, floa
     variances, directions = torch.linalg.eigh(covariance.times(space.T) @ space)
     rest = max(covariance.total - float(variances.sum()), 0.0) / max(len(gain) - rank, 1) + ridge
     kept = (rest / (variances.clamp_min(0) + ridge)).sqrt().clamp_max(1)
-    return ((space @ directions) * (1 - kept).sqrt()).T.contiguous().to(gain.device), rest
+    return ((space @ directions) * (1 - kept).sqrt()).T.contiguous().to(gain.device), rest, variances
+
+
+def _fitted_dimensions(covariance: Covariance, variances: Tensor, freedom: int) -> float:
+    """From the leading `variances`, if those are all that the images span.
+
+    Few images fit all but a sliver of their freedom. The noise is divided by that sliver, which is smaller than the
+    rounding that the covariance's empty directions add to its own figure.
+    """
+    spanned = variances.flip(0)[:freedom].clamp_min(0).double()
+    if spanned.sum() < (1 - NEGLIGIBLE) * covariance.total:
+        return max(covariance.fitted_dimensions, 0.0)
+    return float((spanned / (spanned + covariance.ridge)).sum())

@@ -8,6 +8,7 @@ from nhlora_hf.heads.base import HeadSettings
 from nhlora_hf.heads.covariance import Covariances, Dense, Downdated, LowRank
 from nhlora_hf.heads.held_out import best_log_scale
 from nhlora_hf.heads.statistics import ClassStatistics, Fold
+from nhlora_hf.heads.whitened import WhitenedHead
 
 WIDTH, FEATURES = 150, 1050
 SETTINGS = HeadSettings(WIDTH, 6, shrinkage=1.2, patch_gain=None, reject_rate=0.05)
@@ -59,6 +60,29 @@ def test_taking_a_fold_out_is_like_never_having_had_it(images, kept):
     assert_near(covariance.times(points) + covariance.ridge * points, points.double() @ precision.inverse())
     assert_near(covariance.solve(points), points.double() @ precision)
     assert covariance.fitted_dimensions == pytest.approx(float((matrix * precision).sum()), rel=1e-3, abs=0.05)
+
+
+def dense_units(statistics, gain, ridge):
+    """The cosine that an unseen image of each class is expected to reach, in float64 from the whole spectrum."""
+    freedom, counts = int(statistics.freedom), statistics.counts.double()
+    matrix = statistics.covariance().double() * gain * gain[:, None]
+    variances = torch.linalg.eigvalsh(matrix)[-freedom:]
+    noise = freedom * (variances / (variances + ridge)).sum() / (ridge / (variances + ridge)).sum()
+    means = (statistics.means - statistics.means.mean(dim=0)).double() * gain
+    lengths = (means * torch.linalg.solve(matrix + ridge * torch.eye(FEATURES), means.T).T).sum(dim=1)
+    signals = torch.maximum(lengths - noise / counts, 0.05 * lengths)
+    signal = signals @ counts / counts.sum()
+    return (signals / lengths * (signal + noise / counts) / (signal + noise)).sqrt()
+
+
+@pytest.mark.parametrize("images, kept", [(8, 7), (10, 7), (12, 9), (20, 15), (300, 225)])
+def test_rounding_does_not_decide_how_a_few_held_out_images_score(images, kept):
+    whole = statistics_of(images)
+    fold = Fold(whole, features_of(images)[kept:], torch.arange(kept, images) % 5)
+    covariance = Downdated(Covariances(whole, SETTINGS).under(1.0), fold)
+    units = WhitenedHead(SETTINGS, 5).fitter(whole, 1.0)(fold)
+    expected = dense_units(statistics_of(images, kept), covariance.gain, covariance.ridge)
+    assert units.tolist() == pytest.approx(expected.tolist(), rel=0.01)
 
 
 def test_a_scatter_of_more_rank_than_images_is_factorised_whole():
