@@ -16,7 +16,10 @@ SEARCH = "--eval_split validation --num_classes 20 --num_tasks 2 --eval_every_ta
 
 
 def climb(score: Callable[[float], float], start: float) -> dict[float, float]:
-    """The scores of `start` and of further `RATES`, until the best has both its neighbours. A tie goes to the first."""
+    """The scores of `start` and of further `RATES`, until the best has both its neighbours.
+
+    They stay in the order tried, since a tie goes to the first, here and wherever they are read.
+    """
     scores = {start: score(start)}
     while True:
         best = RATES.index(max(scores, key=scores.__getitem__))
@@ -24,7 +27,7 @@ def climb(score: Callable[[float], float], start: float) -> dict[float, float]:
             raise ValueError(f"the best rate is at an end of RATES: {scores}")
         untried = [rate for rate in (RATES[best + 1], RATES[best - 1]) if rate not in scores]
         if not untried:
-            return dict(sorted(scores.items()))
+            return scores
         scores[untried[0]] = score(untried[0])
 
 

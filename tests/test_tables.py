@@ -65,7 +65,11 @@ def test_a_default_rate_is_the_best_of_its_search_and_not_at_the_edge(row, score
     [(2e-3, [7e-4, 2e-3, 6e-3]), (2e-2, [2e-3, 6e-3, 2e-2, 6e-2]), (7e-4, [2e-4, 7e-4, 2e-3, 6e-3])],
 )
 def test_the_search_widens_until_the_best_rate_is_inside(peak, tried):
-    assert list(search_rates.climb(lambda rate: -abs(math.log(rate / peak)), 2e-3)) == tried
+    assert sorted(search_rates.climb(lambda rate: -abs(math.log(rate / peak)), 2e-3)) == tried
+
+
+def test_a_tie_goes_to_the_rate_that_the_search_settled_on():
+    assert best_rate(search_rates.climb(lambda rate: float(rate <= 2e-3), 2e-3)) == 2e-3
 
 
 def test_a_search_that_runs_out_of_rates_says_so():

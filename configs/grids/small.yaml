@@ -12,3 +12,6 @@
 - configs: *cifar50
   set: {method_args.head: both, probes: [knn, linear]}
   vary: {method: [ssl_finetune, der, si, pnn, lump, cassle, co2l]}
+- configs: *cifar50
+  set: {method: ssl_finetune, method_args.head: both, probes: [knn, linear]}
+  vary: {method_args.base_loss: [moco, swav]}
