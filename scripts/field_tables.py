@@ -11,6 +11,7 @@ COLUMNS = {
     "head": "`nhlora --effort head`",
     "nhlora": "`nhlora`",
     "rehearse": "`nhlora`, five old images a class",
+    "er": "`er`, five old images a class",
     "retrain": "`retrain`",
 }
 

@@ -6,6 +6,16 @@ from nhlora_hf.evaluation.report.tables import Table
 
 # A row's figure is the name of one of our runs, or a published final accuracy in percent.
 ROWS: dict[str, list[tuple[str, str | float, str]]] = {
+    "CIFAR-100 on ViT-B/16-IN21K": [
+        ("**`simplecil`**", "whole_cifar100-simplecil", "no training"),
+        ("**`nhlora --effort head`**", "whole_cifar100-head", "no training"),
+        ("**`nhlora --effort head`**", "whole_cifar100-head_fifth", "cut to a fifth of the training images"),
+        ("**`nhlora`**", "whole_cifar100-nhlora", "cut to that fifth, six blocks and one epoch"),
+        ("SimpleCIL", 81.28, "no training; 20 tasks, which end at the same class means"),
+        ("ridge on 10,000 random features", 89.0, "RanPAC's ablation; no training, and no crop"),
+        ("SLCA", 91.53, "all weights train, 20 epochs a task; normalised pixels; three orders"),
+        ("RanPAC", 92.2, "adapters in all blocks train on task 1, 20 epochs; no crop"),
+    ],
     "CUB-200-2011 on DINOv2-B": [
         ("**`nhlora --effort head`**", "whole_cub200_dinov2-head", "no training"),
         ("**`nhlora`**", "whole_cub200_dinov2-nhlora", "cut to six blocks and one epoch"),

@@ -47,6 +47,8 @@ def test_the_recorded_runs_used_the_defaults(run):
     row = run.partition("-")[2]
     if row.startswith(f"{method}-") and row in SEARCHED:  # another base loss, at its own rate
         defaults["base_loss"], rate = row.partition("-")[2], best_rate(SEARCHED[row])
+    if method == "er" and not run.startswith("cifar50"):  # on the fields, as many as `nhlora` rehearses
+        defaults["images_per_class"] = 5
     set_by_the_protocol = {"layers_to_transform", "tasks", *(["head"] if method != "nhlora" else [])}
     recorded = {key: value for key, value in config["method_args"].items() if key not in set_by_the_protocol}
     assert recorded == {key: defaults[key] for key in recorded} and "shrinkage" in recorded
