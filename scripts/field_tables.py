@@ -11,7 +11,6 @@ COLUMNS = {
     "head": "`nhlora --effort head`",
     "nhlora": "`nhlora`",
     "rehearse": "`nhlora`, five old images a class",
-    "er": "`er`, five old images a class",
     "retrain": "`retrain`",
 }
 
@@ -32,6 +31,16 @@ def fields(*columns: str) -> Table:
     rows = [[f"`{name}`", *(_cell(f"{name}-{column}") for column in columns)] for name in HARD_FIELDS]
     header = ["Accuracy, % (minutes)", *(COLUMNS[column] for column in columns)]
     return [header, *rows, ["mean", *map(_mean, columns)]]
+
+
+def field_replay() -> Table:
+    runs = [f"{name}-er" for name in HARD_FIELDS]
+    ours = [read(run)["calibrated_head"]["final_accuracy"] for run in runs]
+    return [
+        ["Accuracy of `er`, % (minutes)", *(f"`{name}`" for name in HARD_FIELDS), "mean"],
+        ["its own head", *map(_cell, runs), _mean("er")],
+        ["our head", *map(percent, [*ours, fmean(ours)])],
+    ]
 
 
 def field_seeds(*names: str) -> Table:
@@ -65,4 +74,4 @@ def field_inference() -> Table:
     return [["Against the bare backbone", "Operations", "Time", "Range of the time"], *rows]
 
 
-TABLES = (fields, field_inference, field_seeds, other_streams)
+TABLES = (fields, field_inference, field_replay, field_seeds, other_streams)
