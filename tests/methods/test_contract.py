@@ -110,11 +110,9 @@ def test_the_calibrated_head_alone_scores_as_it_does_beside_the_own(name, base, 
         model = make(name, base, head=head)
         return tiny.trainer(model, tmp_path / head, num_train_epochs=1, **arguments).train_stream(tasks)
 
-    tasks = [tiny.task(classes, 6, noise=90) for classes in tiny.STREAM[:2]]
+    tasks = [tiny.task(classes, 6, tested=15, noise=60) for classes in tiny.STREAM[:2]]  # so that heads do not tie
     both, alone = final("both", eval_every_tasks=5), final("calibrated", prefix_cache_gb=0)
-    assert both["calibrated_head"]["accuracy_matrix"][-1] == alone["accuracy_matrix"][-1]
-    if name != "joint":  # its one task gives one figure, which two heads can share by chance
-        assert alone["accuracy_matrix"][-1] != both["accuracy_matrix"][-1]
+    assert both["calibrated_head"]["accuracy_matrix"][-1] == alone["accuracy_matrix"][-1] != both["accuracy_matrix"][-1]
     assert both["tasks"][-1]["calibrated_head"]["efficiency"].items() <= alone["tasks"][-1]["efficiency"].items()
 
 

@@ -122,12 +122,11 @@ CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
     ],
 )
 def test_devices_and_mixed_precision(base, tmp_path, arguments):
-    model, plain = (tiny.adapted(tiny.ViTModel.from_pretrained(base)) for _ in range(2))
-    reference = tiny.trainer(plain, tmp_path / "float32").train_stream(tiny.stream())["final_accuracy"]
-    results = tiny.trainer(model, tmp_path / "run", **arguments).train_stream(tiny.stream())
-    assert reference > 0.75 and results["final_accuracy"] >= reference - 0.05
+    model = tiny.adapted(tiny.ViTModel.from_pretrained(base), **tiny.BY_LAYOUT)
+    results = tiny.trainer(model, tmp_path, **arguments).train_stream(tiny.stream())
+    assert results["final_accuracy"] > 0.9
     assert {tensor.dtype for tensor in tiny.tensors(model).values()} == {torch.float32}
-    assert torch.equal(tiny.logits(model.cpu()), tiny.logits(Classifier.load(tmp_path / "run").model))
+    assert torch.equal(tiny.logits(model.cpu()), tiny.logits(Classifier.load(tmp_path).model))
 
 
 def test_default_training_arguments_evaluate_with_loss_and_metrics(tmp_path):
