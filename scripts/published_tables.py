@@ -6,7 +6,7 @@ from nhlora_hf.evaluation.report.tables import Table
 
 # A row's figure is the name of one of our runs, or a published final accuracy in percent.
 ROWS: dict[str, list[tuple[str, str | float, str]]] = {
-    "CIFAR-100 on ViT-B/16-IN21K": [
+    "CIFAR-100 in 10 tasks, on ViT-B/16-IN21K": [
         ("**`simplecil`**", "whole_cifar100-simplecil", "no training"),
         ("**`nhlora --effort head`**", "whole_cifar100-head", "no training"),
         ("**`nhlora --effort head`**", "whole_cifar100-head_fifth", "cut to a fifth of the training images"),
@@ -16,18 +16,25 @@ ROWS: dict[str, list[tuple[str, str | float, str]]] = {
         ("SLCA", 91.53, "all weights train, 20 epochs a task; normalised pixels; three orders"),
         ("RanPAC", 92.2, "adapters in all blocks train on task 1, 20 epochs; no crop"),
     ],
-    "CUB-200-2011 on DINOv2-B": [
+    "CUB in 10 tasks, on DINOv2-B": [
         ("**`nhlora --effort head`**", "whole_cub200_dinov2-head", "no training"),
         ("**`nhlora`**", "whole_cub200_dinov2-nhlora", "cut to six blocks and one epoch"),
         ("AnaCP", 90.48, "adapters train on task 1, 10 epochs; three other orders; the mean over tasks"),
         ("class means", 86.95, "AnaCP's ablation"),
         ("ridge on 5,000 random features", 89.75, "AnaCP's ablation"),
     ],
+    "CUB in 20 tasks, on ViT-B/16-IN21K": [
+        ("**`simplecil`**", "whole_cub200-simplecil", "no training"),
+        ("**`nhlora --effort head`**", "whole_cub200-head", "no training"),
+        ("**`nhlora`**", "whole_cub200-nhlora", "cut to six blocks and one epoch"),
+        ("SimpleCIL", 86.77, "another split, with 9,430 training images to our 5,994"),
+        ("MOS", 90.12, "that split; an adapter for each task, 10 epochs; several passes a prediction"),
+    ],
 }
 
 
 def published() -> Table:
-    table = [["Ten tasks", "Method, ours in bold", "Final accuracy, %", "Protocol"]]
+    table = [["Benchmark", "Method, ours in bold", "Final accuracy, %", "Protocol"]]
     for protocol, rows in ROWS.items():
         for index, (method, figure, remark) in enumerate(rows):
             shown = f"**{100 * read(figure)['final_accuracy']:.2f}**" if isinstance(figure, str) else str(figure)

@@ -22,3 +22,15 @@
     layers_to_transform: *last_six
     bf16_base: true
     eval_every_tasks: 10
+- configs: &cub200 [../cub200.yaml]
+  set: {method: simplecil, augmentation: null, bf16_base: true, eval_every_tasks: 20}
+- configs: *cub200
+  set: {effort: head, augmentation: null, layers_to_transform: [9, 10, 11], bf16_base: true, eval_every_tasks: 20}
+- configs: *cub200
+  set:
+    num_train_epochs: 1
+    per_device_train_batch_size: 16
+    augmentation: null
+    layers_to_transform: *last_six
+    bf16_base: true
+    eval_every_tasks: 20
