@@ -36,7 +36,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--output", type=Path, default=Path("speed.json"), help="rows that were not run are kept")
     parser.add_argument("--adapter", help="the one to export for the onnx rows")
-    structure = Path(__file__).parents[1] / "results/speed_slots.json"
+    structure = Path(__file__).parents[1] / "results/plankton-nhlora.json"
     parser.add_argument("--structure", default=str(structure), help="a results.json, whose last slots are timed")
     parser.add_argument("--large_model", default="google/vit-base-patch16-224-in21k")
     parser.add_argument("--small_model", default="facebook/dinov2-small")

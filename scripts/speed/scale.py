@@ -2,7 +2,6 @@
 
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import datasets
 import numpy as np
@@ -22,11 +21,11 @@ TASKS = 100
 WINDOWS = ((11, 20), (46, 55), (91, 100))
 
 
-def _classifier(**options: Any) -> Classifier:
+def _classifier() -> Classifier:
     torch.manual_seed(0)
     shape = {"hidden_size": 96, "intermediate_size": 192, "num_hidden_layers": 4, "num_attention_heads": 3}
     backbone = ViTModel(ViTConfig(image_size=SIDE, patch_size=4, **shape), add_pooling_layer=False)
-    model = get_peft_model(backbone, NHLoraConfig(layers_to_transform=[2, 3], train_tasks="all", **options))
+    model = get_peft_model(backbone, NHLoraConfig())
     return Classifier(model, ViTImageProcessorPil(size={"height": SIDE, "width": SIDE}))
 
 
@@ -40,7 +39,7 @@ def _task(number: int, images: int) -> Task:
 
 
 def _one_task(setting: Setting, images: int, budget: float) -> Row:
-    trainer = setting.our_trainer(_classifier(), 32, num_train_epochs=1, prefix_cache_gb=budget)
+    trainer = setting.our_trainer(_classifier(), 32, num_train_epochs=1, effort="full", prefix_cache_gb=budget)
     trainer.train_task(_task(0, 100))
     task = _task(1, images)
     return {"seconds": round(seconds(lambda: trainer.train_task(task)), 2), "peak_gb": round(peak_gigabytes(), 3)}
@@ -55,9 +54,9 @@ def many_images(setting: Setting) -> dict[str, Row]:
 
 
 def many_tasks(setting: Setting) -> dict[str, Row]:
-    """Each task opens a slot if it can, so that the bank fills early."""
-    classifier, times, tasks = _classifier(policy="always_open"), StepTimes(), []
-    trainer = setting.our_trainer(classifier, 20, num_train_epochs=1, save_strategy="no")
+    """Every task is made to train, which is the most that it can cost."""
+    classifier, times, tasks = _classifier(), StepTimes(), []
+    trainer = setting.our_trainer(classifier, 20, num_train_epochs=1, effort="full", save_strategy="no")
     trainer.add_callback(times)
     for number in range(TASKS):
         times.seconds.clear()

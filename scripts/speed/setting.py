@@ -42,8 +42,7 @@ class Setting:
         return [Task(task.train) for task in stream]
 
     def small_classifier(self) -> Classifier:
-        config = NHLoraConfig(train_tasks="all")
-        return Classifier.create(self.small_model, image_size=self.small_image_size, config=config).to(self.device)
+        return Classifier.create(self.small_model, image_size=self.small_image_size).to(self.device)
 
     def _arguments(self, batch: int) -> dict[str, Any]:
         return {
@@ -65,7 +64,7 @@ class Setting:
 
     def lora_trainer(self, base: str, processor: Any, task: Task, batch: int, **arguments: Any) -> Trainer:
         """Stock PEFT on our modules and blocks, at the shared rank plus one slot's, under the stock `Trainer`."""
-        ours, view = NHLoraConfig(train_tasks="all"), backbone_of(load_backbone(base))
+        ours, view = NHLoraConfig(), backbone_of(load_backbone(base))
         blocks = ours.default_blocks(len(view.blocks))
         targets = [f"{index}.{path}" for index in blocks for path in view.projections(index, ours.target_modules)]
         del view

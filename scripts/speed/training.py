@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 from PIL import ImageOps
 
-from nhlora_hf import Classifier, ContinualCallback, NHLoraConfig, Task, begin_task, end_task
+from nhlora_hf import Classifier, ContinualCallback, Task, begin_task, end_task
 from nhlora_hf.backbones.loading import load_backbone, whole_image_processor
 from nhlora_hf.data.feature_cache import FeatureCache
 from nhlora_hf.tuner.adapter import Adapter
@@ -29,10 +29,10 @@ class _StopAfterSteps(ContinualCallback):
         raise _EnoughError
 
 
-def _large_classifier(setting: Setting) -> Classifier:
-    """A new slot for each task brings in the orthogonality loss. Sensing is not timed, so it is kept short."""
-    config = NHLoraConfig(train_tasks="all", policy="always_open", warmup_images=4)
-    return Classifier.create(setting.large_model, config=config)
+def _trainer_of_steps(setting: Setting, classifier: Classifier, steps: int = STEPS, **arguments: Any) -> Any:
+    """Left to itself, so small a task might fit only the head."""
+    batch = setting.step_batch
+    return setting.our_trainer(classifier, batch, ImageOps.mirror, max_steps=steps, effort="full", **arguments)
 
 
 def _one_batch_tasks(setting: Setting) -> list[Task]:
@@ -51,17 +51,17 @@ def _step_times(trainer: Any, train: Any) -> list[float]:
 def steps(setting: Setting) -> dict[str, Row]:
     """Augmentation turns off both caches, so the frozen blocks and the teacher run at each step."""
     first, later = _one_batch_tasks(setting)
-    fresh, taught, batch = _large_classifier(setting), _large_classifier(setting), setting.step_batch
-    setting.our_trainer(taught, batch, max_steps=1).train_task(first)
+    fresh, taught = (Classifier.create(setting.large_model) for _ in range(2))
+    _trainer_of_steps(setting, taught, 1).train_task(first)
 
     def ours(classifier: Classifier, task: Task) -> list[float]:
-        trainer = setting.our_trainer(classifier, batch, ImageOps.mirror, max_steps=STEPS, save_strategy="no")
+        trainer = _trainer_of_steps(setting, classifier, save_strategy="no")
         return _step_times(trainer, lambda trainer: trainer.train_task(task))
 
     times: dict[str, list[float]] = {"first": [], "lora": [], "later": []}
     for _ in range(setting.repeats):
         times["first"] += ours(fresh, first)
-        lora = setting.lora_trainer(setting.large_model, fresh.processor, first, batch, max_steps=STEPS)
+        lora = setting.lora_trainer(setting.large_model, fresh.processor, first, setting.step_batch, max_steps=STEPS)
         times["lora"] += _step_times(lora, lambda trainer: trainer.train())
         times["later"] += ours(taught, later)
     return {f"step_{name}": compare(times[name], times["lora"]) for name in ("first", "later")}
@@ -105,7 +105,7 @@ def boundary(setting: Setting) -> dict[str, Row]:
     (first, task), ours, reference = setting.tasks(2, 52, 100, first=2), [], []
     for _ in range(setting.repeats):
         classifier = setting.small_classifier()
-        setting.our_trainer(classifier, 32, max_steps=STEPS).train_task(first)
+        _trainer_of_steps(setting, classifier).train_task(first)
         ours.append(_beyond_two_passes(classifier, task))
         lora = setting.lora_trainer(setting.small_model, classifier.processor, task, 32, num_train_epochs=1)
         reference.append(seconds(lora.train))
@@ -113,10 +113,7 @@ def boundary(setting: Setting) -> dict[str, Row]:
 
 
 def _our_peak(setting: Setting) -> float:
-    classifier = _large_classifier(setting)
-    Adapter(classifier.model).config.warmup_images = setting.step_batch
-    trainer = setting.our_trainer(classifier, setting.step_batch, ImageOps.mirror, max_steps=STEPS)
-    trainer.train_stream(_one_batch_tasks(setting))
+    _trainer_of_steps(setting, Classifier.create(setting.large_model)).train_stream(_one_batch_tasks(setting))
     return peak_gigabytes()
 
 
