@@ -54,7 +54,7 @@ def many_images(setting: Setting) -> dict[str, Row]:
 
 
 def many_tasks(setting: Setting) -> dict[str, Row]:
-    """Every task is made to train, which is the most that it can cost."""
+    """Every task is made to train, so that each has steps to time."""
     classifier, times, tasks = _classifier(), StepTimes(), []
     trainer = setting.our_trainer(classifier, 20, num_train_epochs=1, effort="full", save_strategy="no")
     trainer.add_callback(times)
