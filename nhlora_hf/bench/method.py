@@ -19,6 +19,7 @@ from nhlora_hf.bench.method_task import admit_task, task_head, teach_heads, unfr
 from nhlora_hf.data.streams import Task
 from nhlora_hf.errors import NHLoraError, require, require_known, shortlist
 from nhlora_hf.fields import check_types
+from nhlora_hf.heads.base import HeadSettings
 from nhlora_hf.heads.features import Batch, Pooling, run_blocks
 from nhlora_hf.learning.interface import PROBE, TaskSettings, TaskState, base_settings
 from nhlora_hf.learning.training_items import hidden_states
@@ -243,12 +244,12 @@ class Method(nn.Module):
         self.replay: dict[str, Tensor] = {}
         self.build()
         self.head = self.make_head() if self.has_classifier and self.options.head != "calibrated" else None
-        settings = replace(self.options.head_config().head_settings(self.width), pooled=self._head_vectors())
-        self.calibrated = None if self.options.head == "own" else CalibratedHead(settings)
+        self.calibrated = None if self.options.head == "own" else CalibratedHead(self._head_settings())
         self.to(self.device).requires_grad_(False)
 
-    def _head_vectors(self) -> int:
-        return self._pooling().count(self._pooling().frozen)
+    def _head_settings(self) -> HeadSettings:
+        settings = self.options.head_config().head_settings(self.width)
+        return replace(settings, pooled=self._pooling().frozen_count, groups=())
 
     def _pooling(self) -> Pooling:
         """The calibrated head reads the blocks before `layers_to_transform`, though the method may act on those."""
@@ -288,7 +289,7 @@ class Method(nn.Module):
         backbone, pooling = self.backbone, self._pooling()
         states = run_blocks(backbone, pixel_values.to(self.device), [self.first_block, *pooling.frozen])
         tokens, depth = states[self.first_block], max(states)
-        layout = pooling.pool(backbone, [states[read] for read in pooling.frozen], pixel_values.shape[2])
+        layout = pooling.pool_frozen(backbone, [states[read] for read in pooling.frozen], pixel_values.shape[2])
         query = backbone.class_token(states[depth], depth) if self.reads_query else tokens[:, 0]
         return torch.cat([query[:, None].float(), *layout, tokens], dim=1)
 
@@ -298,7 +299,7 @@ class Method(nn.Module):
         Args:
             prefix: Hidden states, from `prefix` or from a task's cache.
         """
-        start = 1 + self._pooling().count(self._pooling().frozen)
+        start = 1 + self._pooling().frozen_count
         return Inputs(
             prefix[:, start:].to(self.base.dtype), prefix[:, 0].float(), prefix[:, 1:start].flatten(1).float()
         )

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
@@ -13,7 +14,7 @@ from peft import get_peft_model
 
 from nhlora_hf.backbones.loading import load_backbone, whole_image_processor
 from nhlora_hf.backbones.precision import Precision, chosen_precision
-from nhlora_hf.classifier.findings import announce, announce_precision, findings
+from nhlora_hf.classifier.findings import announce, announce_precision, announce_sorting, findings
 from nhlora_hf.classifier.label_checks import name_mapping, renamed, require_clear_names, require_labels_exist
 from nhlora_hf.classifier.loading import load_model
 from nhlora_hf.classifier.predicting import FilePath, Images, Prediction, embeddings, named, pixel_batches, predictions
@@ -52,6 +53,8 @@ class Classifier:
         self.model, self.processor = model.eval(), processor
         keep_processor(model, processor)
         self._lowered: Precision | None = None
+        self._size_is_open = False  # whether the first round may choose a larger image size
+        self._locations: list[str] = []  # where it was loaded or saved, beside which earlier versions may be
 
     @classmethod
     def create(
@@ -61,13 +64,16 @@ class Classifier:
 
         Args:
             base_model: The backbone, as a folder or a Hub id.
-            image_size: The side that images are resized to. By default the backbone's.
+            image_size: The side that images are resized to. By default the backbone's, or a multiple of it if the first
+                round shows that large images lose their detail.
             config: NH-LoRA's options.
         """
         backbone = load_backbone(expand_home(base_model), announce_head=True)
         require_rgb(backbone)
         processor = whole_image_processor(backbone, image_size)
-        return cls(get_peft_model(backbone, config or NHLoraConfig()), processor)
+        classifier = cls(get_peft_model(backbone, config or NHLoraConfig()), processor)
+        classifier._size_is_open = image_size is None
+        return classifier
 
     @classmethod
     def load(cls, adapter: str | Path, *, base_model: str | None = None) -> Self:
@@ -77,7 +83,9 @@ class Classifier:
             adapter: A folder, `user/repo` or `user/repo@task-003`.
             base_model: Where the backbone is now, if it has moved.
         """
-        return cls(*load_model(adapter, base_model and expand_home(base_model)))
+        classifier = cls(*load_model(adapter, base_model and expand_home(base_model)))
+        classifier._locations.append(expand_home(adapter))
+        return classifier
 
     @classmethod
     def from_pretrained(cls, adapter: str | Path, *, base_model: str | None = None) -> Self:
@@ -109,8 +117,8 @@ class Classifier:
             adapters: Two or more, each as for `load`. They are not changed, and their order does not matter.
             output_dir: A new or empty folder.
             parent: A common ancestor, or several. Needed only if one is not found.
-            images: Images of any of the adapters' classes, which show how the features move. No label is read, and
-                none is stored.
+            images: Images of any of the adapters' classes, which show how the features move. They must include any
+                that several adapters have learnt since their common ancestor. No label is read, and none is stored.
             format: One of the formats of docs/data.md. Needed only if `images` can be read in several ways.
             image_column: Needed when more than one column fits.
             skip_unreadable: Name damaged images and go on.
@@ -243,6 +251,7 @@ class Classifier:
         unlabeled: bool = False,
         hold_back: bool = True,
         drop_suspects: bool = False,
+        trust_labels: bool = False,
         rehearse: "Data | None" = None,
         rename: dict[str, str] | None = None,
         force: bool = False,
@@ -257,6 +266,9 @@ class Classifier:
     ) -> dict[str, Any]:
         """Learn one round and save the adapter. After any error, the classifier is as it was before.
 
+        An image that was learnt before counts once, and moves if it comes under another class. If none is new or
+        relabelled, the adapter is saved as it is.
+
         What was found in the data is logged first, to the `nhlora_hf` logger: the classes as info, doubts as warnings.
 
         Args:
@@ -266,11 +278,12 @@ class Classifier:
             unlabeled: Adapt the known classes to these images, and read no label.
             hold_back: Score a few images of each class before they are learnt.
             drop_suspects: Leave out the images whose labels are probably wrong.
+            trust_labels: Learn a batch although the adapter takes most of its images for another known class.
             rehearse: Old images that you still have, of some or all known classes, in any form that `data` may take.
                 They let the adapter train without harm to those classes. None is stored.
             rename: From a label of the data to the class that it means.
-            force: Go on although a label is spelt almost like a class or is a former name of one, the round was
-                learnt before, or `replace` shrinks a class.
+            force: Go on although a label is spelt almost like a class or is a former name of one, or `replace` shrinks
+                a class. Also learn images again that were forgotten, relabelled or retired.
             format: One of the formats of docs/data.md. Needed only if the data can be read in several ways.
             skip_unreadable: Name damaged images and go on.
             image_column: Needed when more than one column fits.
@@ -282,9 +295,11 @@ class Classifier:
 
         Returns:
             The round's entry in the log, with its `suspects` and the old classes `at_risk`. From a dry run, the
-            `split` and each class's `images` and whether it is `new`.
+            `split` and each class's `images` and whether it is `new`. Both have `sorted`: how many images are `new`,
+            `known`, `relabelled`, `repeated` in the data, or left out because they were `removed` earlier.
         """
         from nhlora_hf.classifier import learning
+        from nhlora_hf.classifier.delivery import require_plausible_labels
         from nhlora_hf.classifier.round_check import RoundCheck
 
         adapter = self._adapter("learn")
@@ -307,21 +322,35 @@ class Classifier:
         task = Task(
             renamed(examples, rename), replace=replace, unlabeled=unlabeled, rehearse=old and renamed(old, rename)
         )
-        task = learning.unambiguous_task(task, args)
-        found = findings(task.train, self.classes, unlabeled)
+        delivery = learning.sorted_round(adapter, task, finished, force, args)
+        found = findings(delivery.examples, self.classes, unlabeled) | {"sorted": delivery.counts}
+        if finished is None:
+            announce(found)
+            announce_sorting(delivery.counts)
+        if delivery.task is None:
+            if dry_run:
+                return found
+            return learning.keep_unchanged(adapter, self.processor, folder, args) | {"sorted": delivery.counts}
+
+        task, chooses_size = delivery.task, self._size_is_open and first
         if finished is not None:
             processor = saved_processor(folder)
         else:
-            announce(found)
             learning.check_round(self.model, task, args.seed, force)
             processor = learning.round_processor(
                 self.processor, [task.train, *filter(None, [task.rehearse])], bit_depth, first, args
             )
-        check = RoundCheck(adapter, processor, task)
+            if not (trust_labels or unlabeled or learning.begun_with(args)):
+                on_main_process(lambda: require_plausible_labels(self.model, processor, self.classes, delivery))
+            if chooses_size and not dry_run:
+                with self._precision.using(precision):
+                    processor = learning.round_size(adapter, processor, task, args)
+        check = RoundCheck(adapter, processor, task, delivery.relabelled)
         with self._precision.using("float32"):
             task = check.drop_suspects() if drop_suspects else task
         if finished is not None:
-            learning.require_same_round(self.model, self.processor, task, finished, folder, args.seed, bit_depth)
+            own = processor if chooses_size else self.processor
+            learning.require_same_round(self.model, own, task, finished, folder, args.seed, bit_depth)
         if dry_run:
             return found | ({"suspects": check.dropped} if drop_suspects else {})
         if finished is not None:
@@ -332,7 +361,123 @@ class Classifier:
             with self._precision.using(precision), in_round as train:
                 train()
         self.processor = processor
-        return Adapter(self.model).state.log[-1] | check.findings()
+        self._locations.append(str(folder))
+        return Adapter(self.model).state.log[-1] | check.findings() | {"sorted": delivery.counts}
+
+    def forget(
+        self,
+        data: "Data | None" = None,
+        output_dir: str | Path | None = None,
+        *,
+        version: str | Path | None = None,
+        parent: str | Path | None = None,
+        format: str | None = None,
+        skip_unreadable: bool = False,
+        image_column: str | None = None,
+    ) -> dict[str, Any]:
+        """Take images out of the class statistics. It counts as a task. After any error, nothing has changed.
+
+        Args:
+            data: The images, in any of the forms of docs/data.md. No label is read.
+            output_dir: A new or empty folder in which to save the result. Without it, `save` it afterwards.
+            version: An earlier version, as for `load`: take out all that it added. It needs `data` too only if some of
+                those images were corrected since.
+            parent: The version before that one. Needed only if it is not found.
+            format: One of the formats of docs/data.md. Needed only if the data can be read in several ways.
+            skip_unreadable: Name damaged images and go on.
+            image_column: Needed when more than one column fits.
+
+        Returns:
+            The images `removed` from each class, and whether the result is `exact`. If it is not, the `trained_tasks`
+            whose weights keep the images' influence, and the commands that `relearn` from the last clean version.
+        """
+        from nhlora_hf.classifier.forgetting import forget
+
+        require(data is not None or version, "give the images to forget, or the version that added them")
+        require(version or not parent, "parent is for version; leave it out")
+        with self._changing("forget", output_dir) as adapter:
+            examples = None
+            if data is not None:
+                examples = load_examples(data, ["train"], image_column, None, skip_unreadable, True, format=format)
+            # The features are to be those that were learnt, so they are computed in the same precision.
+            precision = chosen_precision(adapter.config.default_precision, adapter.device, adapter.backbone.width)
+            version, parent = (None if own is None else expand_home(own) for own in (version, parent))
+            with self._precision.using(precision):
+                return forget(adapter, self.processor, examples, version, parent, self._locations)
+
+    def calibrate(
+        self,
+        data: Data,
+        output_dir: str | Path | None = None,
+        *,
+        rename: dict[str, str] | None = None,
+        split: str | None = None,
+        format: str | None = None,
+        skip_unreadable: bool = False,
+        image_column: str | None = None,
+        label_column: str | None = None,
+    ) -> dict[str, Any]:
+        """Fit the scores and the rejection thresholds to images from where the classifier is used. It counts as a task.
+
+        Args:
+            data: Labelled images that were never learnt, at least 40, in any of the forms of docs/data.md.
+            output_dir: A new or empty folder in which to save the result. Without it, `save` it afterwards.
+            rename: From a label of the data to the class that it means.
+            split: By default validation, else train.
+            format: One of the formats of docs/data.md. Needed only if the data can be read in several ways.
+            skip_unreadable: Name damaged images and go on.
+            image_column: Needed when more than one column fits.
+            label_column: Likewise.
+
+        Returns:
+            The number of `images` used, those `left_out` as `learnt` or `unknown`, and the expected calibration error
+            on them as `error_before` and `error_after`.
+        """
+        from nhlora_hf.classifier.calibrating import calibrate_on
+
+        rename = name_mapping(rename, "rename")
+        with self._changing("calibrate", output_dir) as adapter, self._precision.using("float32"):
+            splits = [split] if split else ["validation", "train"]
+            examples = load_examples(
+                data, splits, image_column, label_column, skip_unreadable, scored_as=self.classes, format=format
+            )
+            require_labels_exist(rename, [examples])
+            return calibrate_on(adapter, self.processor, renamed(examples, rename))
+
+    @contextmanager
+    def _changing(self, purpose: str, output_dir: str | Path | None) -> Iterator[Adapter]:
+        """Around a change without training, which is then saved if there is an `output_dir`, or undone if it fails."""
+        adapter = self._adapter(purpose)
+        require(self.classes, "this classifier has learnt no class yet")
+        require_current(adapter.config.state_source)
+        if output_dir is not None:
+            require_writable(Path(expand_home(output_dir)))
+        before = adapter.take_snapshot()
+        try:
+            with adapter.eval_no_grad():
+                yield adapter
+            if output_dir is not None:
+                self.save(output_dir)
+        except BaseException:
+            adapter.restore_snapshot(before)
+            raise
+
+    def diff(
+        self, other: "Classifier", images: "Images | None" = None, *, image_column: str | None = None
+    ) -> dict[str, Any]:
+        """What changed from this version to another. docs/corrections.md lists the keys.
+
+        Args:
+            other: The second version.
+            images: As for `predict`. `changed_answers` then lists those that get another answer.
+            image_column: Needed when more than one column of a data set fits.
+        """
+        from nhlora_hf.classifier.comparing import differences
+
+        require(isinstance(other, Classifier), "other must be a Classifier; use Classifier.load")
+        for classifier in (self, other):
+            classifier._adapter("diff")
+        return differences(self, other, images, image_column)
 
     def predict(
         self,

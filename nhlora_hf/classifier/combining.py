@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from nhlora_hf.errors import NHLoraError, require, shortlist
 from nhlora_hf.heads.registry import HEADS
 from nhlora_hf.learning.combine.classes import Ledger, join_ledgers, read_ledger
 from nhlora_hf.learning.combine.combination import become_combination, combined_config
+from nhlora_hf.learning.combine.corrections import count_once, require_agreed_labels
 from nhlora_hf.learning.combine.lineage import Lineage
 from nhlora_hf.learning.combine.sources import Source
 from nhlora_hf.learning.feature_cache import FeatureCache
@@ -47,10 +49,11 @@ MISSPELT = range(5, 100)  # the lengths of names in which one letter more is tak
 # What decides an image's features, and so must agree.
 STRUCTURE = {
     "base model": "base_fingerprint",
-    "head": "head head_grid",
+    "head": "head head_pooling",
     "adapted layers": "layers_to_transform target_modules shared_rank",
     "routing": "top_k router_temperature",
 }
+OPTION_NAMES = {"head_pooling": "pooling or prefix_grid"}
 logger = logging.getLogger(__name__)
 
 
@@ -118,6 +121,13 @@ def combine(
                 Source.read(adapter, lineage.unedited(own.fingerprint), count, _ledger(lineage, own), joined)
             )
         sources.sort(key=lambda own: (not own.is_side, -float(own.state.statistics.counts.sum()), own.fingerprint))
+        require_agreed_labels(sources, [row.name for row in joined.rows])
+        count_once(
+            adapter,
+            sources,
+            examples,
+            partial(FeatureCache, adapter, processor=processor, batch_size=BATCH_SIZE, budget=0),
+        )
         pairs = [(own.config, ledger) for own, ledger in zip(inputs, ledgers, strict=True)]
         config = combined_config(sources[0].snapshot.config, pairs, joined)
         config.base_model_name_or_path = base
@@ -133,6 +143,7 @@ def combine(
         "classes without labels, or add --force and lose accuracy on them",
     )
     _warn_of_inputs(given, lineage, config)
+    joined.follow(adapter.state.log[-1])
     _warn_of_classes(adapter, ledgers, joined)
     save_model(adapter, processor, output_dir)
     return model, processor
@@ -197,8 +208,8 @@ def _require_alike(first: Stored, other: Stored) -> None:
         values = ours.get((part, key)), theirs.get((part, key))
         require(
             values[0] == values[1],
-            f"{first.location} and {other.location} differ in their {part}: {key.replace('head_grid', 'prefix_grid')} "
-            f"is {values[0]!r:.80} in one and {values[1]!r:.80} in the other. Their features cannot be compared, so "
+            f"{first.location} and {other.location} differ in their {part}: {OPTION_NAMES.get(key, key)} is "
+            f"{values[0]!r:.80} in one and {values[1]!r:.80} in the other. Their features cannot be compared, so "
             "teach the classes of one to the other, with `nhlora learn --adapter`",
         )
 
@@ -248,9 +259,10 @@ def _warn_of_inputs(given: list[Stored], lineage: Lineage, config: NHLoraConfig)
 
 
 def _require_distinct_rounds(given: list[Stored], lineage: Lineage) -> None:
+    """For tasks whose images are in no index."""
     lessons = defaultdict(list)
     for task, entry in lineage.entries.items():
-        if entry["data_fingerprint"] and not (entry.get("unlabeled") or entry.get("replace")):
+        if entry["data_fingerprint"] and not (entry.get("unlabeled") or entry.get("replace") or entry.get("indexed")):
             lessons[(entry.get("held_back") or {}).get("round_fingerprint") or entry["data_fingerprint"]].append(task)
     for first, *later in lessons.values():
         if any(not any(_holds(lineage, own, first, again) for own in given) for again in later):

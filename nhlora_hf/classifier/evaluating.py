@@ -1,18 +1,25 @@
 """What `evaluate` reports of one model, and of its change since an earlier one."""
 
+import logging
 from statistics import fmean
 from typing import Any
 
 import numpy as np
+import torch
 
 from nhlora_hf.classifier import gate
 from nhlora_hf.classifier.predicting import Prediction, pixel_batches, predictions
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.errors import require, shortlist
 from nhlora_hf.evaluation.class_report import class_report
+from nhlora_hf.learning.index import image_keys
+from nhlora_hf.learning.interface import is_nhlora
 from nhlora_hf.learning.open_task import method_of
+from nhlora_hf.learning.state import read_index
 from nhlora_hf.tuner.adapter import Adapter
+from nhlora_hf.tuner.state import StateUnreachableError
 
+logger = logging.getLogger(__name__)
 Answers = dict[int, Prediction]  # by the image's index
 
 
@@ -29,6 +36,7 @@ def evaluation(
     labels = examples.labels
     report, answers = _score(new.model, new.processor, examples, reject, reject_rate)
     report["split"] = examples.split
+    report["learnt"] = _learnt([new.model, *([old.model] if old else [])], examples)
     if old is not None:
         old_report, old_answers = _score(old.model, old.processor, examples)
         now_right = _right(labels, answers) & old_answers.keys()
@@ -38,6 +46,25 @@ def evaluation(
     if old is not None or min_recall is not None:
         report |= gate.verdict(report, new.classes, old and old.classes, set(labels), tolerance, min_recall)
     return report
+
+
+def _learnt(models: list[Any], examples: Examples) -> list[str]:
+    """The images that one of the models holds, and is therefore no test of. Without its state, none is recognised."""
+    keys, is_learnt = image_keys(examples), torch.zeros(len(examples), dtype=torch.bool)
+    for adapter in map(Adapter, filter(is_nhlora, models)):
+        try:
+            index = None if adapter.config.state_source.get() is None else read_index(adapter)
+        except StateUnreachableError as error:
+            logger.warning("it was not checked whether these images were learnt: %s", error)
+            continue
+        if index is not None:
+            is_learnt |= index.find(keys) >= 0
+    names = [examples.name(index) for index in is_learnt.nonzero().flatten().tolist()]
+    if names:
+        logger.warning(
+            "%d of these images were learnt, so the figures are too high: %s", len(names), shortlist(names, 5)
+        )
+    return names
 
 
 def _score(

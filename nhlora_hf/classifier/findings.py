@@ -47,6 +47,23 @@ def announce(found: dict[str, Any], task: str | None = None) -> None:
         logger.info("  and %d more classes, of %d to %d images", len(rest), min(rest), max(rest))
 
 
+def announce_sorting(counts: dict[str, int]) -> None:
+    """Log how many images are new, known and relabelled.
+
+    Args:
+        counts: Those of a `Delivery`.
+    """
+    if counts:
+        logger.info("images: %d new, %d known, %d relabelled", counts["new"], counts["known"], counts["relabelled"])
+    if counts.get("repeated"):
+        logger.info("%d more repeat another image of the data, and count once", counts["repeated"])
+    if counts.get("removed"):
+        logger.warning(
+            "left out %d images that were forgotten, relabelled, replaced or retired; --force learns them again",
+            counts["removed"],
+        )
+
+
 def announce_precision(precision: str) -> None:
     """Log the precision that a round learns in.
 

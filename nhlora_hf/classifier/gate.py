@@ -92,7 +92,7 @@ def verdict(
             for name in report.get("new_classes", classes)
             if name not in scored or scored[name]["recall"] < min_recall - ROUNDING
         ]
-    return found | {"passed": not (overall_drop or any(found.values()))}
+    return found | {"passed": not (overall_drop or report.get("learnt") or any(found.values()))}
 
 
 def _fails(entry: dict[str, Any], tolerance: float | None) -> bool:

@@ -6,7 +6,7 @@ import json
 import logging
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -16,7 +16,9 @@ from peft import PeftModel
 from peft.utils import CONFIG_NAME
 
 from nhlora_hf.backbones.precision import chosen_precision
-from nhlora_hf.classifier.label_checks import former_names, require_clear_names, without_conflicts
+from nhlora_hf.classifier.delivery import Delivery, sort_delivery
+from nhlora_hf.classifier.image_size import choose_image_size, with_size
+from nhlora_hf.classifier.label_checks import former_names, require_clear_names
 from nhlora_hf.classifier.round_check import FRACTION, MAX_PER_CLASS, HeldBackCheck, RoundCheck
 from nhlora_hf.data.bit_depth import stored_bit_depth
 from nhlora_hf.data.decoding import round_decoding
@@ -25,12 +27,14 @@ from nhlora_hf.data.hold_out import held_groups, split_off
 from nhlora_hf.data.streams import Task
 from nhlora_hf.distributed import on_main_process
 from nhlora_hf.errors import NHLoraError, first_line, require, shortlist
+from nhlora_hf.learning.interface import log_entry
+from nhlora_hf.learning.nhlora import NHLora
 from nhlora_hf.learning.rehearsal import check_rehearsal
-from nhlora_hf.learning.state import class_counts
+from nhlora_hf.learning.state import class_counts, read_index
 from nhlora_hf.results import RESULTS_NAME
 from nhlora_hf.storage.adapter_format import read_snapshot
 from nhlora_hf.storage.delivery import atomic_move, work_folder
-from nhlora_hf.storage.folder import saved_processor, task_name
+from nhlora_hf.storage.folder import save_model, saved_processor, task_name
 from nhlora_hf.trainer.arguments import ContinualArguments
 from nhlora_hf.trainer.publishing import Publisher
 from nhlora_hf.trainer.run_folder import LOCK_NAME, RunFolder
@@ -38,6 +42,7 @@ from nhlora_hf.trainer.trainer import ContinualTrainer
 from nhlora_hf.tuner.adapter import Adapter, Snapshot
 from nhlora_hf.tuner.state import StateSource
 
+NOTHING_NEW = "no image is new or relabelled"
 logger = logging.getLogger(__name__)
 
 
@@ -54,17 +59,39 @@ def round_arguments(output_dir: Path, training: dict[str, Any]) -> ContinualArgu
     return args
 
 
-def unambiguous_task(task: Task, args: ContinualArguments) -> Task:
-    """The round without the images that occur under two labels.
+def sorted_round(
+    adapter: Adapter, task: Task, finished: Snapshot | None, force: bool, args: ContinualArguments
+) -> Delivery:
+    """The round's images, sorted by what the adapter knows of them.
 
     Args:
+        adapter: Before the round, or after it if that is `finished`.
         task: The round, with all its images.
+        finished: From `finished_round`.
+        force: Learn images again that were taken out of their class.
         args: A round that they resume goes on with the images that it began with.
     """
-    if task.unlabeled or (begun_with(args) or {}).get("data_fingerprint") == task.train.fingerprint:
-        return task
-    parts = without_conflicts([task.train, *([task.rehearse] if task.rehearse else [])])
-    return dataclasses.replace(task, train=parts[0], rehearse=parts[1] if task.rehearse else None)
+    if task.unlabeled:
+        return Delivery.unsorted(task)
+    index = read_index(adapter)
+    if adapter.config.classes and not len(index):
+        logger.warning(
+            "this adapter has no digests of the images that it has learnt so far. If some of them are in this data or "
+            "in a later round, they count twice, and they cannot be relabelled or forgotten"
+        )
+    if finished is not None and finished.config.fingerprint == adapter.config.fingerprint:
+        index = index.before(len(adapter.state.log) - 1)
+    if not len(index) and (begun_with(args) or {}).get("data_fingerprint") == task.train.fingerprint:
+        return Delivery.unsorted(task)
+    return sort_delivery(task, index, force)
+
+
+def keep_unchanged(adapter: Adapter, processor: Any, output_dir: Path, args: ContinualArguments) -> dict[str, Any]:
+    """End a round that has nothing to learn, by saving the adapter as it is. Returns an entry like those of the log."""
+    on_main_process(lambda: save_model(NHLora(adapter.model), processor, output_dir))
+    _finish(output_dir, args)
+    entry = log_entry(adapter.config.task_index, NOTHING_NEW)
+    return entry | {"fingerprint": adapter.config.fingerprint, "held_back": None, "suspects": [], "at_risk": []}
 
 
 def check_round(model: PeftModel, task: Task, seed: int, force: bool) -> None:
@@ -92,7 +119,7 @@ def check_round(model: PeftModel, task: Task, seed: int, force: bool) -> None:
     if task.replace:
         _check_replacement(class_counts(adapter), task, force)
     elif not (force or task.unlabeled) and (
-        earlier := next((entry for entry in log if _has_data(entry, task, seed)), None)
+        earlier := next((entry for entry in log if not entry.get("indexed") and _has_data(entry, task, seed)), None)
     ):
         raise NHLoraError(
             f"task {earlier['task']} already learnt these images, so they would count twice. To learn them again all "
@@ -115,7 +142,12 @@ def _check_replacement(learnt: dict[str, int], task: Task, force: bool) -> None:
 
 @contextmanager
 def learning_round(
-    model: PeftModel, check: RoundCheck, output_dir: Path, hold_back: bool, precision: str, args: ContinualArguments
+    model: PeftModel,
+    check: RoundCheck,
+    output_dir: Path,
+    hold_back: bool,
+    precision: str,
+    args: ContinualArguments,
 ) -> Iterator[Callable[[], object]]:
     """Yield what trains a round, then deliver its adapter. If either fails, the model is as it was.
 
@@ -130,12 +162,9 @@ def learning_round(
     adapter, work, task = Adapter(model), Path(args.output_dir), check.task
     hold_back = hold_back and not task.unlabeled
     checkable = len({*adapter.config.classes, *task.classes}) > 1  # a lone class cannot be answered wrongly
-    kept, held = _split(task.train, FRACTION * (hold_back and checkable), args.seed, adapter.config.min_train_images)
-    if task.rehearse:  # a copy among the rehearsed images would be trained on
-        rehearsed = set(task.rehearse.digests())
-        if seen := {row for row, digest in zip(held.rows, held.digests(), strict=True) if digest in rehearsed}:
-            unseen = set(held.rows) - seen
-            kept, held = split_off(task.train, [[[i for i, row in enumerate(task.train.rows) if row in unseen]]])
+    seen = check.relabelled | set(task.rehearse.digests() if task.rehearse else ())  # these are no fair test
+    fraction = FRACTION if hold_back and checkable else 0.0
+    kept, held = _split(task.train, fraction, args.seed, adapter.config.min_train_images, seen)
     if args.push_to_hub:
         Publisher.of(args).check([task])
     if not args.resume:
@@ -265,6 +294,16 @@ def round_processor(
     return round_decoding(processor, parts, bit_depth, first_round, begun["preprocessing"] if begun else None)
 
 
+def round_size(adapter: Adapter, processor: Any, task: Task, args: ContinualArguments) -> Any:
+    """The preprocessing of a first round whose image size was left open. A run that is resumed keeps its size."""
+    if begun := begun_with(args):
+        return with_size(processor, begun["preprocessing"]["size"]["height"])
+    if args.effort == "head":
+        return processor
+    with adapter.eval_no_grad():
+        return with_size(processor, choose_image_size(adapter, processor, task.train))
+
+
 def round_precision(adapter: Adapter, asked: str | None, args: ContinualArguments) -> str:
     """The precision to learn in: the user's, else that of the round which is resumed, else the adapter's default.
 
@@ -296,10 +335,15 @@ def in_order_begun(examples: Examples, run: str) -> Examples:
     return by_row if by_row.fingerprint == begun else examples
 
 
-def _split(examples: Examples, fraction: float, seed: int, min_train_images: int) -> tuple[Examples, Examples]:
-    """Into kept and held. Fewer are held back where the rest would be too few to train on."""
+def _split(
+    examples: Examples, fraction: float, seed: int, min_train_images: int, seen: Collection[bytes] = ()
+) -> tuple[Examples, Examples]:
+    """Into kept and held. No image that was `seen` is held, and fewer if the rest would be too few to train on."""
     needed = min_train_images if len(examples) >= min_train_images else 0
     groups = held_groups(examples, fraction, seed, MAX_PER_CLASS)
+    if seen:
+        digests = examples.digests()
+        groups = [[group for group in own if not any(digests[index] in seen for index in group)] for own in groups]
     splits = (split_off(examples, [own[:limit] for own in groups]) for limit in range(MAX_PER_CLASS, -1, -1))
     return next((kept, held) for kept, held in splits if len(kept) >= needed)
 

@@ -17,7 +17,7 @@ from nhlora_hf.data.images import CHANNELS, Source
 from nhlora_hf.data.in_memory import examples_in_memory
 from nhlora_hf.data.lazy import datasets, is_dataset
 from nhlora_hf.data.read_ahead import DARK_BY_CHANCE, read_ahead
-from nhlora_hf.data.sources import list_images
+from nhlora_hf.data.sources import ImageList, list_images
 from nhlora_hf.data.splits import LoadOptions
 from nhlora_hf.errors import NHLoraError, require
 from nhlora_hf.heads.novelty import logits_and_features
@@ -60,6 +60,9 @@ class FilePath(str):
 def named(images: Images, image_column: str | None) -> Iterator[tuple[str, Source]]:
     """Each image, undecoded, with what an error would call it."""
     require(not isinstance(images, Mapping), "pass a list of images or one split of a data set, not a dict")
+    if isinstance(images, ImageList):
+        yield from ((FilePath(name), source) for name, source in images)
+        return
     if is_dataset(images):
         rows = examples_in_memory(images, LoadOptions(image_column, unlabeled=True))
         images = map(rows.source, range(len(rows)))

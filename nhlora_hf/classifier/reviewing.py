@@ -17,13 +17,17 @@ from nhlora_hf.data.preprocessing import as_rgb, jpeg_side, preprocess
 from nhlora_hf.data.sources import Splits
 from nhlora_hf.data.splits import LoadOptions, NoLabelsError
 from nhlora_hf.errors import require, shortlist
+from nhlora_hf.learning.index import image_keys
+from nhlora_hf.learning.removal import make_positive
+from nhlora_hf.learning.state import read_index
 from nhlora_hf.review.duplicates import SKETCH_SIDE, Copies, sketch
 from nhlora_hf.review.groups import candidate_classes, worth_labelling
 from nhlora_hf.review.heat import heat_map
 from nhlora_hf.review.page import PAGE_NAME, Block, Section, fitted, page_text, pictures
-from nhlora_hf.review.reading import feature_batches, read_known
+from nhlora_hf.review.reading import read_known, scored_batches
 from nhlora_hf.review.sheet import SHEET_NAME, sheet_files, sheet_text, write_copies
 from nhlora_hf.review.suspects import cross_validate, has_learnt, suspects
+from nhlora_hf.review.whitening import chunks
 from nhlora_hf.serving.rejection import Rejection
 from nhlora_hf.storage.delivery import atomic_directory, require_writable
 from nhlora_hf.tuner.adapter import Adapter
@@ -51,9 +55,13 @@ SECTIONS = {
     "uncertain": ("Worth labelling", "They look known, but the adapter wavers between two classes."),
 }
 LEARNT = (
-    "The adapter seems to have learnt these images already, so it makes few errors on them, and learning them again "
-    "would count them twice. Learn the whole corrected sheet with --adapter set to the version from before these "
-    "images, or without --adapter if they were the first round. Then repeat any later rounds."
+    "The adapter has learnt some of these images, so it makes few errors on them. Their labels are judged as if it "
+    "had not. Learn the corrected sheet: an image with a new label moves to that class, and none counts twice."
+)
+UNINDEXED = (
+    "The adapter seems to have learnt these images before it kept digests, so learning them again would count them "
+    "twice. Learn the whole corrected sheet with --adapter set to the version from before these images, or without "
+    "--adapter if they were the first round. Then repeat any later rounds."
 )
 
 
@@ -103,14 +111,29 @@ class Review:
         self._read(rejection)
         self.answers = [self.classes[number] for number in self.top[:, 0].tolist()]
         self.suggestions = [""] * len(examples) if labelled else list(self.answers)
-        self.already_learnt = labelled and has_learnt(self.known, self.features, examples.labels)
+        self.note: str | None = None
+        if labelled:
+            self._take_out_learnt()
+
+    def _take_out_learnt(self) -> None:
+        """Make `known` free of these images, which would otherwise vouch for their own labels."""
+        index, statistics = read_index(self.adapter), self.known.statistics
+        entries, firsts = np.unique(index.find(image_keys(self.examples)).numpy(), return_index=True)
+        images, rows = torch.from_numpy(firsts[entries >= 0]), index.rows[entries[entries >= 0]].long()
+        has_others = index.live.sum() < statistics.counts.sum() - 0.5
+        if has_others and not len(images) and has_learnt(self.known, self.features, self.examples.labels):
+            self.note, self.known = UNINDEXED, self.known.emptied()
+        elif len(images):
+            for part in chunks(len(images)):
+                statistics.remove(self.features[images[part]], rows[part])
+            make_positive(statistics, self.adapter.backbone.width)
+            self.note = LEARNT
 
     def _read(self, rejection: Rejection) -> None:
         part = slice(0, 0)
         with self.adapter.eval_no_grad():
-            for features in feature_batches(self.adapter, self.processor, self._images()):
+            for logits, features in scored_batches(self.adapter, self.processor, self._images()):
                 part = slice(part.stop, part.stop + len(features))
-                logits = self.adapter.head(features)
                 self.features[part] = features
                 self.scores[part], self.top[part] = logits.softmax(dim=1).topk(self.top.shape[1])
                 self.novelty[part], self.rejected[part] = rejection(logits, features)
@@ -128,11 +151,11 @@ class Review:
         sections = fitted([Section(key, *SECTIONS[key], own) for key, own in blocks.items()], max_images)
         facts = {"images": len(self.examples), "labelled": self.labelled, "split": self.examples.split}
         unknown = [name for name in self.examples.classes if name not in self.classes] if self.labelled else []
-        report = facts | {"unknown_classes": unknown, "already_learnt": self.already_learnt}
+        report = facts | {"unknown_classes": unknown, "already_learnt": self.note is not None, "advice": self.note}
         report |= {key: found.get(key, []) for key in SECTIONS} | {"not_shown": sum(own.left_out for own in sections)}
         labels = self.examples.labels if self.labelled else [""] * len(self.examples)
         rows = list(map(list, zip(self.paths, labels, self.suggestions, strict=True)))
-        notes = [LEARNT] if self.already_learnt else []
+        notes = [self.note] if self.note else []
         if unknown:
             notes.append(f"The adapter does not know {shortlist(unknown)}, so no errors are listed for them.")
         names = [*self.classes, *unknown]
@@ -150,10 +173,9 @@ class Review:
         pairs = defaultdict(list)
         for index in errors:
             pairs[labels[index], self.answers[index]].append(index)
-        stored = self.known.emptied() if self.already_learnt else self.known
-        placed, rows = stored.placed(self.features, labels)
+        placed, rows = self.known.placed(self.features, labels)
         copies = Copies(placed, self.features, rows).near_duplicates(self.sketches)
-        doubted = suspects(cross_validate(stored, self.features, labels, self.sketches))
+        doubted = suspects(cross_validate(self.known, self.features, labels, self.sketches))
         for each in doubted:
             self.suggestions[each.index] = each.suggestion
         named = [(sorted({labels[index] for index in own}), own) for own in copies]

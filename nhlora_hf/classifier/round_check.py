@@ -22,7 +22,7 @@ from nhlora_hf.learning.sensing import encode_sample
 from nhlora_hf.learning.steps import absorb
 from nhlora_hf.review.at_risk import at_risk
 from nhlora_hf.review.reading import read_features, read_known
-from nhlora_hf.review.suspects import cross_validate, suspects
+from nhlora_hf.review.suspects import CrossValidated, Suspect, cross_validate, suspects
 from nhlora_hf.trainer.callback import ContinualCallback, NHLoraCallback
 from nhlora_hf.tuner.adapter import Adapter
 
@@ -33,10 +33,12 @@ logger = logging.getLogger(__name__)
 class RoundCheck(NHLoraCallback):
     """Gathers a round's features as the adapter gave them before it, since training bends them to wrong labels."""
 
-    def __init__(self, adapter: Adapter, processor: Any, task: Task) -> None:
+    def __init__(self, adapter: Adapter, processor: Any, task: Task, relabelled: set[bytes]) -> None:
+        """The images whose digests are `relabelled` are corrections, and are not doubted."""
         super().__init__()
         self.adapter, self.processor, self.task = adapter, processor, task
         self.known = read_known(adapter).without(task.classes if task.replace else [])
+        self.relabelled = relabelled
         self.features: dict[int, Tensor] = {}  # by the image's index
         self.dropped: list[dict[str, Any]] | None = None
         self._trains = False
@@ -46,7 +48,7 @@ class RoundCheck(NHLoraCallback):
         examples = self.task.train
         require(not self.task.unlabeled, "drop_suspects needs labels; leave out one of it and unlabeled")
         features = on_main_process(lambda: self._read(list(range(len(examples)))))
-        found = on_main_process(lambda: suspects(cross_validate(self.known, features, examples.labels)))
+        found = on_main_process(lambda: self._suspects(examples, cross_validate(self.known, features, examples.labels)))
         self.dropped = [{"path": examples.name(each.index), **each.record()} for each in found]
         _name(self.dropped, "left out %d of %d images, whose labels are probably wrong:", len(examples))
         kept = sorted(set(range(len(examples))) - {each.index for each in found})
@@ -86,8 +88,10 @@ class RoundCheck(NHLoraCallback):
         scored = cross_validate(self.known, torch.stack([self.features[i] for i in indices]), examples.labels)
         doubted = self.dropped
         if doubted is None:
-            doubted = [{"path": examples.name(each.index), **each.record()} for each in suspects(scored)]
-            advice = "Correct them with `nhlora review`, or learn again with --drop_suspects:"
+            doubted = [
+                {"path": examples.name(each.index), **each.record()} for each in self._suspects(examples, scored)
+            ]
+            advice = "Correct them with `nhlora review`, and learn its sheet:"
             _name(doubted, f"%d of %d labels are probably wrong, and were learnt. {advice}", len(examples))
             if len(examples) < len(self.task.train):
                 logger.warning("only %d of the labels were checked; `nhlora review` checks all", len(examples))
@@ -97,6 +101,10 @@ class RoundCheck(NHLoraCallback):
         if len(threatened) > MAX_NAMED:
             logger.warning("and so will %d more old classes", len(threatened) - MAX_NAMED)
         return {"suspects": doubted, "at_risk": threatened}
+
+    def _suspects(self, examples: Examples, scored: CrossValidated) -> list[Suspect]:
+        digests = examples.digests()
+        return [each for each in suspects(scored) if digests[each.index] not in self.relabelled]
 
     def _read(self, indices: list[int]) -> Tensor:
         side = jpeg_side(self.processor)
@@ -130,6 +138,6 @@ class HeldBackCheck(ContinualCallback):
             cache = FeatureCache(adapter, self.held, kwargs["processing_class"], batch_size, args.prefix_cache_gb)
             sample = encode_sample(adapter, cache, cache.balanced_sample(len(cache)))
             labels = [cache.classes[label] for label in sample.labels.tolist()]
-            predicted = [adapter.config.classes[row] for row in adapter.head(sample.features).argmax(dim=1).tolist()]
+            predicted = [adapter.config.classes[row] for row in sample.logits(adapter).argmax(dim=1).tolist()]
             report = class_report(labels, predicted) | {"round_fingerprint": self.round_fingerprint}
             absorb(adapter, cache, {"held_back": report})

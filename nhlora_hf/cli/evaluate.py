@@ -38,6 +38,8 @@ def evaluate(options: argparse.Namespace) -> int:
             show_comparison(report, options.tolerance)
         if options.min_recall is not None:
             show_low_recall(report, options.min_recall)
+        if report["learnt"] and "passed" in report:
+            say(f"{len(report['learnt'])} of the images were learnt, which fails the gate; take them out of the checks")
         if "passed" in report:
             say(f"release gate: {'passed' if report['passed'] else 'FAILED'}")
     return 0 if report.get("passed", True) else FAILED_GATE

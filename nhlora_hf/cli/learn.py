@@ -2,6 +2,7 @@
 
 import argparse
 import tempfile
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +21,7 @@ class LearnKeys(DryRun):
     unlabeled: bool = False
     hold_back: bool = True
     drop_suspects: bool = False
+    trust_labels: bool = False
     rehearse: str | None = None
     precision: str | None = None
 
@@ -48,6 +50,9 @@ def learn(options: argparse.Namespace) -> None:
         return
 
     entry = classifier.learn(options.data, **kind, **columns, **training)
+    if not entry["images"]:
+        say(f"saved {training['output_dir']}, the same as {keys.adapter}: {entry['head_only']}")
+        return
     if entry.get("held_back"):
         show_classes("On images held back from training, which were learnt afterwards", entry["held_back"])
     checked = (entry.get("held_back") or {}).get("classes", {})
@@ -59,7 +64,11 @@ def learn(options: argparse.Namespace) -> None:
         gate = f"nhlora evaluate {training['output_dir']} CHECKS --against {keys.adapter}"
         why = "rehearsed images are no fair test" if keys.rehearse else "no image of them is kept"
         say(f"old classes were not tested ({untested}), as {why}. To test them: {gate}")
-    if entry["head_only"]:
+    for name, count in Counter(entry.get("parts", [])).items():
+        say(f"the images of {name} have several looks, so the class gets {count} more means")
+    if entry["head_only"] and entry.get("query_slot"):
+        say(f"trained a query slot, and left the adapters as they were: {entry['head_only']}")
+    elif entry["head_only"]:
         say(f"only the head was fitted: {entry['head_only']}")
     else:
         say(how_it_trained(entry))

@@ -69,6 +69,8 @@ def how_it_trained(entry: dict[str, Any]) -> str:
         how.append(f"with {effort['augmentation']}")
     if "rehearsed" in entry:
         how.append(f"beside {entry['rehearsed']} old images")
+    if entry.get("query_slot"):
+        how.append("and then a query slot")
     return f"{' '.join(how)}: {effort['reason']}"
 
 
@@ -81,7 +83,7 @@ def _blocks(indices: list[int]) -> str:
 def what_was_done(entry: dict[str, Any]) -> str:
     """In the paper's terms: each action with its blocks."""
     if entry["head_only"]:
-        return f"head only: {entry['head_only']}"
+        return f"{'query slot' if entry.get('query_slot') else 'head only'}: {entry['head_only']}"
     blocks = defaultdict(list)
     for decision in entry["decisions"]:
         blocks[decision["action"]].append(decision["block"])
@@ -123,6 +125,10 @@ def show_classes(title: str, report: dict[str, Any]) -> None:
 
 def what_changed(entry: dict[str, Any]) -> str:
     """A round or an edit, in terms of classes."""
+    if "calibrated" in entry:
+        return f"calibrated on {entry['calibrated']} images"
+    if "removed" in entry and not entry["classes"]:
+        return "forgot " + shortlist([f"{count} images of {name}" for name, count in entry["removed"].items()])
     if edit := entry.get("edit"):
         changes = [f"renamed {old} to {new}" for old, new in edit["rename"].items()]
         changes += [f"merged {old} into {new}" for old, new in edit["merge"].items()]

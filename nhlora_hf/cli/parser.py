@@ -54,9 +54,9 @@ def make_parser() -> argparse.ArgumentParser:
     def data_format(sub: argparse.ArgumentParser) -> None:
         sub.add_argument("--format", metavar="NAME", help="a format of docs/data.md, if the data fits several")
 
-    def reading(sub: argparse.ArgumentParser) -> None:
+    def reading(sub: argparse.ArgumentParser, splits: str = "test, else validation, else train") -> None:
         data_format(sub)
-        sub.add_argument("--split", help="by default test, else validation, else train")
+        sub.add_argument("--split", help=f"by default {splits}")
         sub.add_argument("--image_column", help="needed when more than one column fits")
         sub.add_argument("--label_column", help="needed when more than one column fits")
         skipping(sub)
@@ -132,15 +132,38 @@ def make_parser() -> argparse.ArgumentParser:
     sub.add_argument("--merge", nargs=2, action="append", default=[], metavar=("CLASS", "INTO"))
     sub.add_argument("--retire", nargs="+", action="extend", default=[], metavar="CLASS")
 
+    sub = command("corrections:forget", "take out some images, or all that one version added", adapter=True)
+    sub.add_argument("data", nargs="?", help=f"the images to take out: {DATA}")
+    sub.add_argument("--version", metavar="V", help=f"take out what this earlier version added: {ADAPTER}")
+    sub.add_argument("--parent", help="the version before that one, if it is not found")
+    sub.add_argument("--output_dir", type=_path, required=True, help="a new or empty folder")
+    sub.add_argument("--image_column", help="needed when more than one column fits")
+    data_format(sub)
+    skipping(sub)
+
+    sub = command("corrections:diff", "what differs between two versions", adapter=True, reports=True)
+    sub.add_argument("other", help="the second version, likewise")
+    sub.add_argument("data", nargs="?", type=_path, help="images; those that get another answer are listed")
+    sub.add_argument("--image_column", help="needed when more than one column of a sheet or table fits")
+
+    summary = "fit the scores and rejection thresholds to images from where the classifier is used"
+    sub = command("corrections:calibrate", summary, adapter=True)
+    sub.add_argument("data", help=f"labelled images that were never learnt: {DATA}")
+    sub.add_argument("--output_dir", type=_path, required=True, help="a new or empty folder")
+    add_rename(sub)
+    reading(sub, "validation, else train")
+
     sub = command("combine:combine", "make one adapter from several that grew apart")
     sub.add_argument("adapters", nargs="+", metavar="adapter", help=f"two or more, each {ADAPTER}")
     sub.add_argument("--output_dir", type=_path, required=True, help="a new or empty folder")
     sub.add_argument("--parent", action="append", default=[], help="a common ancestor, if it is not found; may repeat")
-    sub.add_argument("--images", type=expand_home, help="unlabelled images that show how features move; none is stored")
+    sub.add_argument(
+        "--images", type=expand_home, help="images that the adapters share, or that show how features move"
+    )
     sub.add_argument("--image_column", help="needed when more than one column of a sheet or table fits")
     skipping(sub)
     data_format(sub)
-    force(sub, "combine despite stale class means, shared images or nearly equal names")
+    force(sub, "combine despite stale class means, a repeated round or nearly equal names")
     sub.add_argument("--base_model", help="where the adapters' backbone is, if it has moved")
 
     sub = command("export:export", "write one ONNX model, with a handler.py that needs no torch", adapter=True)
@@ -192,6 +215,7 @@ the round:
   --rehearse DATA          old images that you still have, to train on too; none is stored
   --hold_back false        train on every image, and check none
   --drop_suspects          leave out the images whose labels are probably wrong
+  --trust_labels           learn a batch that the adapter takes for another class, such as its own mistakes
   --precision P            float32, bfloat16, or auto: the fastest that the hardware has units for (auto)
 """
 STREAM = """\

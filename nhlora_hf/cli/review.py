@@ -4,7 +4,6 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from nhlora_hf.classifier.reviewing import LEARNT
 from nhlora_hf.cli.evaluate import READING
 from nhlora_hf.cli.output import say
 from nhlora_hf.cli.predict import load_classifier
@@ -27,8 +26,8 @@ def show_review(found: dict[str, Any], folder: Path) -> None:
     say("; ".join(f"{title}: {len(found[key])}" for title, key in counts.items()))
     if found["unknown_classes"]:
         say(f"the adapter does not know {shortlist(found['unknown_classes'])}; for no labels, pass --unlabeled")
-    if found["already_learnt"]:
-        say(LEARNT)
+    if found["advice"]:
+        say(found["advice"])
     if found["not_shown"]:
         say(f"the page leaves out {found['not_shown']} less important images; --max_images shows more")
     say(f"open {folder / 'review.html'}; labels.csv and review.json are beside it")

@@ -99,7 +99,9 @@ class Examples:
         labels = [label for part in parts for label in part.labels]
         order = list(dict.fromkeys(name for part in parts for name in part.classes))
         sources: Any = ConcatDataset(Subset(cast(Any, part.sources), part.rows) for part in parts)
-        return cls(sources, list(range(len(labels))), labels, order)
+        digests = enumerate(part.known_digests.get(row) for part in parts for row in part.rows)
+        known = {row: digest for row, digest in digests if digest}
+        return cls(sources, list(range(len(labels))), labels, order, known_digests=known)
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nhlora_hf.heads.queries import QuerySlot, attend
 from nhlora_hf.heads.statistics import ClassStatistics, Fold
 
 TRAINING_SCALE = 16.0
@@ -23,6 +25,8 @@ class HeadSettings:
         patch_gain: The weight of the pooled patches. With None, it is chosen on held-out images.
         reject_rate: The share of known images that the thresholds are to reject.
         distances: Whether to store the buffers for Mahalanobis novelty scores.
+        groups: The group of each pooled vector, if the groups are weighted by how well they separate the classes.
+            `patch_gain` then multiplies those weights, and None stands for 1.
     """
 
     width: int
@@ -31,6 +35,7 @@ class HeadSettings:
     patch_gain: float | None
     reject_rate: float
     distances: bool = False
+    groups: tuple[str, ...] = ()
 
     @property
     def features(self) -> int:
@@ -50,6 +55,7 @@ class Head(nn.Module):
 
     reads_patches = True  # False gives it the CLS token alone
     trains_rows = False  # True keeps the rows that gradient descent left, so that a task always takes steps
+    takes_queries = False  # True lets tasks add query slots, which reorder its cosines
     weight: Tensor
     scale: Tensor
     thresholds: Tensor
@@ -61,6 +67,20 @@ class Head(nn.Module):
         self.register_buffer("scale", torch.tensor(TRAINING_SCALE))
         self.register_buffer("thresholds", torch.zeros(rows))
         self.members: Tensor | None = None
+        self.queries = nn.ModuleList()
+
+    @property
+    def query_slots(self) -> list[QuerySlot]:
+        """Oldest first."""
+        return cast(list[QuerySlot], list(self.queries))
+
+    def attend(self, inputs: Tensor) -> Tensor:
+        """[B, query slots, d]: what each slot pools. There must be one at least.
+
+        Args:
+            inputs: [B, patches, d + 2], from `query_inputs`.
+        """
+        return torch.stack([attend(inputs, slot.query) for slot in self.query_slots], dim=1)
 
     def fit(self, statistics: ClassStatistics, patch_gain: float) -> Tensor:
         """Set the head's tensors. It runs after every task: once without each cross-validation fold, then on all.
@@ -108,14 +128,19 @@ class Head(nn.Module):
         """
         return F.normalize(class_means, dim=1)
 
-    def forward(self, features: Tensor) -> Tensor:
+    def forward(self, features: Tensor, attended: Tensor | None = None) -> Tensor:
         """Logits [B, classes].
 
         Args:
             features: [B, features].
+            attended: From `attend`. Without it, the query slots have no say.
         """
         with torch.autocast(features.device.type, enabled=False):
-            return self.by_class(self.scale * self.cosines(features))
+            cosines = self.cosines(features)
+            if attended is not None:
+                for slot, pooled in zip(self.query_slots, attended.unbind(dim=1), strict=True):
+                    cosines = slot(cosines, pooled)
+            return self.by_class(self.scale * cosines)
 
     def by_class(self, logits: Tensor) -> Tensor:
         """Logits [B, classes]. A merged class's probability is the sum of its parts'.
@@ -148,6 +173,8 @@ class Head(nn.Module):
         Args:
             class_means: [new classes, features].
         """
+        for slot in self.query_slots:
+            slot.keep_rows(torch.arange(len(self.weight), device=self.weight.device), len(class_means))
         self.weight = torch.cat([self.weight, self.imprint(class_means)])
         self.thresholds = F.pad(self.thresholds, (0, len(class_means)), value=-1.0)
 
@@ -158,6 +185,8 @@ class Head(nn.Module):
             rows: Those that stay, in their new order.
         """
         self.weight, self.thresholds = self.weight[rows], self.thresholds[rows]
+        for slot in self.query_slots:
+            slot.keep_rows(rows)
 
     def group_rows(self, row_classes: list[int]) -> None:
         """Set `members` [classes, most rows], which lists each class's rows, padded with -1.

@@ -150,7 +150,7 @@ def _weighted_quantiles(values: Tensor, row_weights: Tensor, levels: Tensor) -> 
     return ordered[torch.searchsorted(mass, levels * mass[-1]).clamp_max(len(ordered) - 1)]
 
 
-# The weight (gain) of the patch features is chosen by the held-out log loss of all tasks so far.
+# Where the patch features form one group, its weight (gain) is chosen by the held-out log loss of all tasks so far.
 
 
 # We try no weight below 0.5. The adapters have seen the held-out images, so validation overrates the CLS token.
@@ -163,7 +163,7 @@ def gain_losses(sample: HeldOut, statistics: ClassStatistics, settings: HeadSett
     """[classes, GAINS]: the log loss of one fold's images under each gain, summed within their classes."""
     losses = statistics.means.new_zeros(len(statistics.counts), len(GAINS))
     is_large_enough = len(sample.rows) >= min(MIN_TASK_FRACTION * float(statistics.counts.sum()), SAMPLE_IMAGES)
-    searched = settings.pooled and settings.patch_gain is None and is_large_enough
+    searched = settings.pooled and settings.patch_gain is None and not settings.groups and is_large_enough
     fold = next(sample.folds(statistics), None) if searched else None
     if fold is None:
         return losses
@@ -187,4 +187,6 @@ def chosen_gain(losses: Tensor, settings: HeadSettings) -> float:
     """The geometric mean of the gains, weighted by their likelihoods."""
     if settings.patch_gain is not None:
         return settings.patch_gain
+    if settings.groups:
+        return 1.0
     return float(((-losses.sum(dim=0)).softmax(dim=0) @ losses.new_tensor(GAINS).log()).exp())

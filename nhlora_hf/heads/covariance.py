@@ -14,6 +14,7 @@ from torch.linalg import solve_triangular
 
 from nhlora_hf.devices import off_mps
 from nhlora_hf.heads.base import HeadSettings
+from nhlora_hf.heads.separation import group_gain
 from nhlora_hf.heads.statistics import ClassStatistics, Fold
 
 BLOCK = 256
@@ -139,12 +140,19 @@ class Downdated(Covariance):
         return self.whole.fitted_dimensions - self.whole.ridge * float(self.added.square().sum())
 
 
+def feature_gain(statistics: ClassStatistics, settings: HeadSettings) -> Tensor:
+    """[features]: the factors by which the head scales the features, before any `patch_gain`."""
+    if settings.groups and statistics.counts.any():
+        return group_gain(statistics, settings.width, settings.groups, settings.shrinkage)
+    return statistics.gain(settings.width)
+
+
 class Covariances:
     """Makes the `Covariance` of one set of statistics for any weight of the patch features, sharing the work."""
 
     def __init__(self, statistics: ClassStatistics, settings: HeadSettings, floor: float = 0.0) -> None:
         """The ridge is `shrinkage` times the mean variance, taking the total variance to be at least `floor`."""
-        self.statistics, self.width, self.gain = statistics, settings.width, statistics.gain(settings.width)
+        self.statistics, self.width, self.gain = statistics, settings.width, feature_gain(statistics, settings)
         total = max(float(statistics.variance() @ self.gain.square()), floor)
         # With nothing to whiten, the ridge leaves the plain cosine.
         self.ridge = max(settings.shrinkage * total, 1e-6) / len(self.gain)

@@ -33,7 +33,7 @@ class WhitenedHead(Head):
 
     Attributes:
         centre: [D]: the mean of the class means.
-        gain: [D]: 1 for the CLS token, and the weight of the pooled patches elsewhere. z = (features - centre) * gain.
+        gain: [D]: the weight of each feature, from `separation.group_gain`. z = (features - centre) * gain.
         weight: [rows, D]: Pm over the corrected norm of m, for each class.
         basis: [norm_rank, D]: the leading eigenvectors of S, scaled for `whiten`.
         scale: []: the softmax scale, which `calibration.calibrate` sets.
@@ -46,6 +46,7 @@ class WhitenedHead(Head):
     """
 
     norm_rank = NORM_RANK
+    takes_queries = True
     centre: Tensor
     gain: Tensor
     basis: Tensor
@@ -136,7 +137,10 @@ class WhitenedHead(Head):
 class LearntHead(WhitenedHead):
     """The paper's cosine head (section 5.7), whose rows are learnt by gradient descent. It does not whiten."""
 
-    reads_patches, trains_rows, norm_rank = False, True, 0
+    reads_patches = False
+    trains_rows = True
+    takes_queries = False
+    norm_rank = 0
 
     def fitter(self, statistics: ClassStatistics, patch_gain: float) -> Callable[[Fold | None], Tensor]:
         return lambda fold: torch.ones_like(statistics.counts)

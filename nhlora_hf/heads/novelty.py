@@ -59,7 +59,7 @@ def logits_and_features(model: Any, head: Head, pixel_values: Tensor) -> tuple[T
     """The model's own forward pass, and whatever it handed to its head. Several threads may call this at once."""
     seen, thread = [], threading.get_ident()
 
-    def keep(module: Head, inputs: tuple[Tensor]) -> None:
+    def keep(module: Head, inputs: tuple[Tensor, ...]) -> None:
         if threading.get_ident() == thread:
             seen.append(inputs[0])
 

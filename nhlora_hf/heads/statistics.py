@@ -42,6 +42,30 @@ class ClassStatistics:
         self.freedom += len(rows) - len(present)
         self.join(present, counts, means)
 
+    def remove(self, features: Tensor, rows: Tensor) -> None:
+        """Take out samples [N, features] that `add` has put in. A class may lose all of its samples."""
+        present, local, counts, means = _by_class(features, rows)
+        residuals = features - means[local]
+        self.scatter.addmm_(residuals.T, residuals, alpha=-1)
+        self.freedom -= len(rows) - len(present)
+        self.part_with(present, counts, means)
+
+    def part_with(self, rows: Tensor, counts: Tensor, means: Tensor) -> None:
+        """Undo `join`."""
+        held = self.counts[rows]
+        left = (held - counts).clamp_min(0)
+        ratio = torch.where(left > 0, counts / left.clamp_min(1), 0)
+        gaps = means - self.means[rows]
+        self.scatter.addmm_((gaps * (held * ratio)[:, None]).T, gaps, alpha=-1)
+        self.freedom -= ((counts > 0) & (left > 0)).sum()
+        self.means[rows] = torch.where(left[:, None] > 0, self.means[rows] - gaps * ratio[:, None], 0)
+        self.counts[rows] = left
+
+    def part(self, rows: Tensor, features: slice) -> "ClassStatistics":
+        """The statistics of some classes in some features. The scatter stays that of all classes."""
+        scatter, discounted = self.scatter[features, features], self.discounted[features]
+        return ClassStatistics(self.counts[rows], self.means[rows, features], scatter, self.freedom, discounted)
+
     def join(self, rows: Tensor, counts: Tensor, means: Tensor) -> None:
         """Add groups with these counts and means to the classes at `rows`, by Chan's parallel variance update."""
         held = self.counts[rows]

@@ -3,6 +3,8 @@
 A merged class keeps a row of the head for each of its parts. One mean would lie near the larger part, or near neither.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -12,6 +14,7 @@ from nhlora_hf.errors import require, require_known
 from nhlora_hf.heads.calibration import calibrate
 from nhlora_hf.learning.feature_cache import FeatureCache
 from nhlora_hf.learning.interface import log_entry
+from nhlora_hf.learning.query_slots import fit_query_slots
 from nhlora_hf.learning.sensing import encode_sample
 from nhlora_hf.learning.state import LearningState, commit_state, read_state
 from nhlora_hf.tuner.adapter import Adapter
@@ -36,13 +39,24 @@ def edit_classes(adapter: Adapter, rename: dict[str, str], merge: dict[str, str]
     state, ids = read_state(adapter), dict(zip(config.classes, config.class_ids, strict=True))
     owners = {row: merge.get(name, name) for row, name in enumerate(config.row_names) if name not in retire}
     config.classes, config.class_ids = names, [ids[name] for name in kept]
-    _keep_rows(adapter, state, {row: rename.get(name, name) for row, name in owners.items()})
+    keep_rows(adapter, state, {row: rename.get(name, name) for row, name in owners.items()})
+    state.index.rename(rename | {name: rename.get(target, target) for name, target in merge.items()})
     if retire:
-        calibrate(adapter.head, state.statistics, state.confidence)
+        refit_head(adapter, state)
+    commit_change(adapter, state, "classes edited", {"edit": {"rename": rename, "merge": merge, "retire": retire}})
+
+
+def refit_head(adapter: Adapter, state: LearningState) -> None:
+    """Fit the head and its query slots to statistics that have changed without new images."""
+    calibrate(adapter.head, state.statistics, state.confidence)
+    fit_query_slots(adapter, state)
+
+
+def commit_change(adapter: Adapter, state: LearningState, what: str, fields: dict[str, Any]) -> None:
+    """End a change that learnt no image. It counts as a task, whose entry in the log has these `fields`."""
     adapter.advance()
-    entry = log_entry(config.task_index, "classes edited") | {"slots": state.log[-1]["slots"]}
-    entry |= {"unlabeled": False, "replace": False}
-    state.log.append(entry | {"held_back": None, "edit": {"rename": rename, "merge": merge, "retire": retire}})
+    entry = log_entry(adapter.config.task_index, what) | {"slots": state.log[-1]["slots"]}
+    state.log.append(entry | {"unlabeled": False, "replace": False, "held_back": None} | fields)
     commit_state(adapter, state)
 
 
@@ -51,12 +65,13 @@ def admit_classes(adapter: Adapter, state: LearningState, task: Task, cache: Fea
     known, taught, names = set(adapter.config.classes), set(task.classes), adapter.config.row_names
     if task.replace:  # a merged class is left with one row
         last = {name: row for row, name in enumerate(names)}
-        _keep_rows(adapter, state, {row: n for row, n in enumerate(names) if n not in taught or last[n] == row})
+        keep_rows(adapter, state, {row: n for row, n in enumerate(names) if n not in taught or last[n] == row})
     adapter.add_classes([name for name in task.classes if name not in known])
     state.change_classes(lambda own: torch.cat([own, own.new_zeros(len(taught - known), *own.shape[1:])]))
     rows = assign_rows(adapter, cache)
     if task.replace:
         state.change_classes(lambda own: own.index_fill(0, rows, 0))
+        state.index.mark_gone(torch.isin(state.index.rows, rows.cpu().int()), len(state.log))
     return rows
 
 
@@ -77,9 +92,10 @@ def assign_rows(adapter: Adapter, cache: FeatureCache) -> Tensor:
     return torch.tensor([parts[name][place] for name, place in pairs], device=adapter.device)
 
 
-def _keep_rows(adapter: Adapter, state: LearningState, owners: dict[int, str]) -> None:
+def keep_rows(adapter: Adapter, state: LearningState, owners: dict[int, str]) -> None:
     """`owners` maps each row that stays to its class."""
     rows = torch.tensor(list(owners), dtype=torch.long, device=adapter.device)
+    state.index.keep_rows(rows, len(state.statistics.counts), len(state.log))
     state.change_classes(lambda own: own[rows])
     adapter.head.keep_rows(rows)
     adapter.config.name_rows(list(owners.values()))

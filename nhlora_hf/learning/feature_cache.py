@@ -61,7 +61,7 @@ class FeatureCache:
         ):  # a processor that the user made
             warn_of_misfit(processor, most_bits_used(processor, [examples]))
         pixels = self.pixels([0])
-        self._height = pixels.shape[2]
+        self.height, self.width = pixels.shape[2:]
         first = frozen.frozen_blocks(pixels)[0]
         self.kept: Tensor | None = None
         self.file: StateFile | None = None
@@ -92,12 +92,12 @@ class FeatureCache:
         """This process's share of `indices`, or of all examples."""
         indices = torch.arange(len(self)) if indices is None else indices
         device = self.frozen.device
-        own = torch.arange(len(indices)).split(self.batch_size)[rank() :: world_size()]
+        own = torch.arange(len(indices)).split(self.batch_size)[rank() :: world_size()] if len(indices) else ()
         for positions in with_bar(own, "measuring"):
             hidden = self.hidden(indices[positions])
             labels = self.labels[indices[positions]].to(device)
-            patches = self.frozen.patch_features(hidden, self._height)
-            yield Batch(positions.to(device), labels, hidden, patches, self._height)
+            patches = self.frozen.patch_features(hidden, self.height)
+            yield Batch(positions.to(device), labels, hidden, patches, self.height)
 
     def balanced_sample(self, size: int) -> Tensor:
         return balanced_sample(self.labels, size)

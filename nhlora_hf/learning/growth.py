@@ -104,13 +104,15 @@ class Growth:
         """Of the slot, as grown."""
         return self.old_ranks + self.decision.new_ranks
 
-    def damp(self, gate: Tensor, mask: Tensor, images: int, config: NHLoraConfig, trusted: float) -> None:
+    def damp(self, gate: Tensor, mask: Tensor, images: int, config: NHLoraConfig, trusted: float | None) -> None:
         """Drop the ranks that `mask` turns off, keep a share of the task's change, and freeze the block.
 
         A slot that has served n images keeps the share `trusted * images / (images + n)` of its change. The change in
-        new ranks is scaled by `trusted` alone.
+        new ranks is scaled by `trusted` alone. With None, all of the change is kept.
         """
-        values, start, slot, damping = self.bank.read(), self.start, self.decision.slot, config.damping
+        values, start, slot = self.bank.read(), self.start, self.decision.slot
+        damping = config.damping and trusted is not None
+        trusted = 1.0 if trusted is None else trusted
         core_change = slot_change = 0.0
         if self.decision.trains_core:
             share = self.core_share * trusted if damping else 1.0

@@ -46,7 +46,7 @@ class NHLora(Adapter):
         return [self.config.head]
 
     def head_logits(self, batch: Batch) -> Tensor:
-        return self.head(self.features(batch))[None]
+        return self.logits(batch)[None]
 
     def probe_features(self, hidden: Tensor) -> Tensor:
         return self.encode(hidden).token

@@ -12,6 +12,7 @@ from nhlora_hf.heads.base import TRAINING_SCALE
 from nhlora_hf.learning import losses
 from nhlora_hf.learning.growth import Growth
 from nhlora_hf.learning.interface import Rate, TaskState
+from nhlora_hf.learning.patch_losses import PatchLosses
 from nhlora_hf.learning.plan import Plan, Structure
 from nhlora_hf.learning.rehearsal import Rehearsal
 from nhlora_hf.learning.sensing import TaskSummary
@@ -59,6 +60,7 @@ class NHLoraTask(TaskState):
     structure: Structure
     teacher: Teacher | None  # where there are old classes to hold
     rehearsal: Rehearsal | None  # where old images train too
+    changes: dict[str, Any]  # to the rows and to learnt images, for the log
 
 
 @dataclass
@@ -85,17 +87,43 @@ def training_head(
     return TrainingHead(own, stored[others], others.nonzero().flatten(), is_local)
 
 
+def patch_losses(adapter: Adapter, current: NHLoraTask, means: Tensor) -> PatchLosses | None:
+    """For training on the head's own features. `means` [training labels, features] are the class means."""
+    config, cache, old = adapter.config, current.cache, current.rehearsal
+    is_augmented = current.plan.augments and (current.dataset.augmentation or current.dataset.transform)
+    if not (is_augmented and adapter.pooling.adapted and (config.patch_weight or config.instance_weight)):
+        return None
+    before = current.summary.classes.sample.features
+    places = _places(cache.balanced_sample(len(before)), len(cache), 0)
+    if old:
+        repeats = (len(current.dataset) - len(cache)) // len(old.cache)
+        places = torch.cat([places, _places(old.indices, len(old.cache), len(before)).repeat(repeats)])
+        before = torch.cat([before, old.before])
+    means, before = (
+        own[:, : adapter.adapted_features].unflatten(1, (-1, adapter.backbone.width)) for own in (means, before)
+    )
+    return PatchLosses(means, before, places.to(adapter.device))
+
+
+def _places(sample: Tensor, images: int, first: int) -> Tensor:
+    """[images]: each one's place in `sample`, counted from `first`, or -1."""
+    return torch.full((images,), -1).index_copy(0, sample, first + torch.arange(len(sample)))
+
+
 def loss_weights(config: NHLoraConfig, retention: float) -> dict[str, float]:
-    weights = {name: getattr(config, f"{name}_weight") for name in TERMS[1:]}
+    weights = {name: getattr(config, f"{name}_weight") for name in (*TERMS[1:], "patch", "instance")}
     return weights | {name: weights[name] * retention for name in ("kd", "feature")}
 
 
 class Objective(nn.Module):
     """The training head's rows, and whatever else the plan trains. Checkpoints store them under these names."""
 
-    def __init__(self, config: NHLoraConfig, head: TrainingHead, current: NHLoraTask) -> None:
+    def __init__(
+        self, config: NHLoraConfig, head: TrainingHead, current: NHLoraTask, patches: PatchLosses | None
+    ) -> None:
         super().__init__()
         self.head = head
+        self.patches = patches
         self.rows = nn.Parameter(head.own.clone(), requires_grad=not current.task.unlabeled)
         for name, module in current.structure.modules().items():
             self.add_module(name, module)
@@ -117,6 +145,10 @@ def task_losses(adapter: Adapter, current: NHLoraTask, model: Any, batch: dict[s
         own, others = objective.logits(encoding["token"])
         logits, labels = own if objective.head.is_local else torch.cat([own, others], dim=1), batch["labels"]
         terms["classification"] = losses.classification(logits, labels.to(own.device), TRAINING_SCALE * config.margin)
+        if objective.patches is not None:
+            pooled = adapter.pooling.pool_adapted(adapter.backbone, encoding["states"], current.cache.height)
+            features = torch.cat([encoding["token"][:, None], *pooled], dim=1)
+            terms |= objective.patches(features, labels.to(own.device), batch["indices"].to(own.device), config.margin)
         if taught is not None:
             terms["kd"] = losses.distillation(others, objective.logits(taught[0])[1], config.kd_temperature)
             terms["feature"] = _retention(config, objective.predictor, encoding["retained"], taught[1])

@@ -48,7 +48,7 @@ class OpenTask:
     _model: Any
     _method: ContinualMethod
     _before: Any  # a snapshot
-    _known: int  # classes before the task
+    _known: set[str]  # the classes before the task
     _current: TaskState | None
     trains: bool
     """False when the task only updates the head."""
@@ -217,7 +217,7 @@ def begin_task(
     if isinstance(method, NHLora):
         require_current(method.config.state_source)
     reader = None if is_preprocessed else processor
-    before, known = method.take_snapshot(), len(method.classes)
+    before, known = method.take_snapshot(), set(method.classes)
     try:
         with eval_no_grad(model), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(task_seed(seed, last_task(method)))
@@ -242,7 +242,7 @@ def end_task(lesson: OpenTask) -> None:
     method, current = lesson._method, lesson._current
     if current is None:
         raise NHLoraError("this task has already ended")
-    task, added = current.task, len(method.classes) - lesson._known
+    task, added = current.task, len(set(method.classes) - lesson._known)
     try:
         lesson.mean_losses()
         entry = log_entry(last_task(method) + 1, current.head_only, task, added)

@@ -29,6 +29,7 @@ class Sensed:
     others: Tensor  # [rows]: true for the old classes that the task does not have
     full_effort: bool  # the user asked for training, whatever the images show
     veto: str | None  # why the adapters must not train
+    has_all_images: bool  # whether the task rehearses every image that was learnt
 
 
 class Structure:
@@ -71,6 +72,8 @@ class Plan:
     decisions: list[Decision] = field(default_factory=list)  # one for each adapted block, or none at all
     schedule: dict[str, float] = field(default_factory=dict)  # training arguments, for those that the user did not set
     augments: bool = False
+    adds_query: bool = False  # a query slot, which trains after the adapters
+    renews: bool = False  # all statistics are taken afresh from the rehearsed images, and nothing is damped
     retention: float = 0.0  # multiplies the losses that hold old classes in place
     trust: float = 1.0  # the share of its change that the task may keep
     structure: Callable[[list[Growth]], Structure] = Structure
@@ -99,6 +102,10 @@ class Planner(ABC):
         self.adapter = adapter
         self.config = adapter.config
         self.state = state
+
+    def may_add_query(self) -> bool:
+        """Whether a plan can ask for a query slot, so that sensing must keep the patch tokens."""
+        return False
 
     @abstractmethod
     def plan(self, sensed: Sensed) -> Plan:

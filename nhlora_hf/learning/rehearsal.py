@@ -5,13 +5,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.streams import Task
 from nhlora_hf.errors import require, require_known, shortlist
 from nhlora_hf.heads.held_out import SAMPLE_IMAGES
 from nhlora_hf.learning.editing import assign_rows
 from nhlora_hf.learning.feature_cache import FeatureCache
+from nhlora_hf.learning.index import image_keys
 from nhlora_hf.learning.interface import TaskSettings
 from nhlora_hf.learning.sensing import encode_sample
+from nhlora_hf.learning.state import LearningState
 from nhlora_hf.learning.training_items import TrainingItems
 from nhlora_hf.tuner.adapter import Adapter
 
@@ -40,6 +43,14 @@ def check_rehearsal(task: Task, known: list[str]) -> None:
     require(not replaced, f"replace forgets {shortlist(replaced)}, so they cannot be rehearsed; move those images")
 
 
+def has_all_images(task: Task, state: LearningState) -> bool:
+    """Whether a task rehearses every image that the statistics hold. Those of formats 1 and 2 cannot be recognised."""
+    learnt = state.index.digests[state.index.live]
+    if not task.rehearse or not 0 < len(learnt) == round(float(state.statistics.counts.sum())):
+        return False
+    return bool(torch.isin(learnt, image_keys(task.rehearse)).all())
+
+
 def begin_rehearsal(adapter: Adapter, task: Task, settings: TaskSettings) -> Rehearsal | None:
     """Before the adapter grows, so that `before` is of the features that the stored statistics describe."""
     if not task.rehearse:
@@ -57,6 +68,19 @@ def mix_in(rehearsal: Rehearsal, dataset: TrainingItems, cache: FeatureCache, ro
     repeats = _repeats(len(cache), len(old))
     dataset.mix_in(cache, old.examples.select([*range(len(old))] * repeats), labels * repeats)
     return rows
+
+
+def renewal_cache(
+    adapter: Adapter, state: LearningState, rehearsal: Rehearsal, cache: FeatureCache, rows: Tensor
+) -> tuple[FeatureCache, Tensor]:
+    """The task's images, then every learnt one as the index has it, and the head's row for each label."""
+    index, old = state.index[state.index.live], rehearsal.cache.examples
+    places = {key: place for place, key in enumerate(image_keys(old).tolist())}
+    examples = Examples.joined([cache.examples, old.select(places[key] for key in index.digests.tolist())])
+    whole = FeatureCache(adapter, examples, cache.processor, cache.batch_size, budget=0)
+    used, whole.labels = torch.cat([rows.cpu()[cache.labels], index.rows.long()]).unique(return_inverse=True)
+    whole.classes = [adapter.config.row_names[row] for row in used.tolist()]
+    return whole, used.to(rows.device)
 
 
 def training_size(task: Task) -> int:

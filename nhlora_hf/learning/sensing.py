@@ -8,11 +8,14 @@ from torch import Tensor
 
 from nhlora_hf.distributed import sum_over_processes
 from nhlora_hf.heads.features import Batch
-from nhlora_hf.heads.held_out import NewClasses
+from nhlora_hf.heads.held_out import SAMPLE_IMAGES, NewClasses
+from nhlora_hf.heads.statistics import ClassStatistics
 from nhlora_hf.learning.collection import collect_classes
 from nhlora_hf.learning.feature_cache import FeatureCache
 from nhlora_hf.learning.input_statistics import InputStatistics, InputSums
 from nhlora_hf.tuner.adapter import Adapter
+
+PATCH_BYTES = 2**29  # of the patch tokens on which a query trains
 
 
 @dataclass
@@ -21,16 +24,22 @@ class Sample:
 
     labels: Tensor
     features: Tensor
-    pooled: Tensor
+    pooled: Tensor  # [images, adapted blocks, d]: the routers' inputs
+    attended: Tensor  # [images, query slots, d]
 
     @classmethod
     def blank(cls, adapter: Adapter, cache: FeatureCache, indices: Tensor) -> Self:
-        weight = adapter.head.weight
+        weight, width = adapter.head.weight, adapter.backbone.width
         return cls(
             cache.labels[indices].to(adapter.device),
             weight.new_zeros(len(indices), weight.shape[1]),
-            weight.new_zeros(len(indices), len(adapter.banks), adapter.backbone.width),
+            weight.new_zeros(len(indices), len(adapter.banks), width),
+            weight.new_zeros(len(indices), len(adapter.head.queries), width),
         )
+
+    def logits(self, adapter: Adapter) -> Tensor:
+        """[images, classes], as the adapter predicts them."""
+        return adapter.head(self.features, self.attended) if adapter.head.queries else adapter.head(self.features)
 
 
 def encode_sample(adapter: Adapter, cache: FeatureCache, indices: Tensor) -> Sample:
@@ -39,7 +48,9 @@ def encode_sample(adapter: Adapter, cache: FeatureCache, indices: Tensor) -> Sam
         encoding = adapter.encode(batch.hidden)
         sample.features[batch.positions] = adapter.features(batch, encoding)
         sample.pooled[batch.positions] = encoding.pooled
-    sum_over_processes(sample.features, sample.pooled)
+        if adapter.head.queries:
+            sample.attended[batch.positions] = adapter.head.attend(adapter.query_inputs(encoding, batch.height))
+    sum_over_processes(*(own for own in (sample.features, sample.pooled, sample.attended) if own.numel()))
     return sample
 
 
@@ -50,15 +61,21 @@ class TaskSummary:
     classes: NewClasses
     routing: list[Tensor]  # for each block, [task classes, slots]: each class's mean routing
     inputs: list[InputStatistics]  # for each block
+    queried: list[ClassStatistics]  # for each query slot, of the task's classes
     outputs: Tensor | None  # [images, 1 + retention layers, d], for a teacher
+    patches: tuple[Tensor, Tensor] | None  # some images' indices and their `query_inputs`, on the CPU
 
 
-def summarise_task(adapter: Adapter, cache: FeatureCache, rows: Tensor, keep_outputs: bool = False) -> TaskSummary:
+def summarise_task(
+    adapter: Adapter, cache: FeatureCache, rows: Tensor, keep_outputs: bool = False, keep_patches: bool = False
+) -> TaskSummary:
     banks, width, device = adapter.banks, adapter.backbone.width, adapter.device
     routing = [torch.zeros(len(rows), len(bank.ranks), device=device) for bank in banks]
     inputs = InputSums(len(rows), len(banks), width, device)
+    queried = [ClassStatistics.empty(len(rows), width, device) for _ in adapter.head.queries]
     layers = 1 + max(len(set(adapter.config.retention_layers or [])), 1)
     outputs = torch.zeros(len(cache), layers, width, device=device) if keep_outputs else None
+    patches = _PatchSample(adapter, cache) if keep_patches else None
 
     def features_of(batch: Batch) -> Tensor:
         encoding = adapter.encode(batch.hidden)
@@ -67,11 +84,44 @@ def summarise_task(adapter: Adapter, cache: FeatureCache, rows: Tensor, keep_out
             sums.index_add_(0, batch.labels, bank.routes.weights(pooled))
         if outputs is not None:
             outputs[batch.positions] = torch.cat([encoding.token[:, None], encoding.retained], dim=1)
+        if queried or patches:
+            tokens = adapter.query_inputs(encoding, batch.height)
+            if queried:
+                for statistics, attended in zip(queried, adapter.head.attend(tokens).unbind(dim=1), strict=True):
+                    statistics.add(attended, batch.labels)
+            if patches:
+                patches.add(tokens, batch.positions)
         return adapter.features(batch, encoding)
 
     new = collect_classes(cache, rows, adapter.head.settings.features, features_of)
     inputs.reduce()
+    for statistics in queried:
+        statistics.reduce()
     sum_over_processes(*(sums for sums in [*routing, outputs] if sums is not None and sums.numel()))
+    routing = [sums / new.statistics.counts[:, None] for sums in routing]
     return TaskSummary(
-        new, [sums / new.statistics.counts[:, None] for sums in routing], inputs.input_statistics(), outputs
+        new, routing, inputs.input_statistics(), queried, outputs, patches.gathered() if patches else None
     )
+
+
+class _PatchSample:
+    """The patch tokens of a balanced sample of a task's images, as many as fit in `PATCH_BYTES`."""
+
+    def __init__(self, adapter: Adapter, cache: FeatureCache) -> None:
+        self.device = adapter.device
+        patches = (cache.height // adapter.backbone.patch_size) * (cache.width // adapter.backbone.patch_size)
+        shape = torch.Size([patches, adapter.backbone.width + 2])
+        self.indices = cache.balanced_sample(min(PATCH_BYTES // (4 * shape.numel()), SAMPLE_IMAGES))
+        self.places = torch.full((len(cache),), -1).index_copy(0, self.indices, torch.arange(len(self.indices)))
+        self.tokens = torch.zeros(len(self.indices), *shape)
+
+    def add(self, tokens: Tensor, positions: Tensor) -> None:
+        places = self.places[positions.cpu()]
+        self.tokens[places[places >= 0]] = tokens.cpu()[places >= 0]
+
+    def gathered(self) -> tuple[Tensor, Tensor]:
+        for part in self.tokens.split(64):
+            own = part.to(self.device)
+            sum_over_processes(own)
+            part.copy_(own)
+        return self.indices, self.tokens

@@ -11,6 +11,7 @@ from torch import Tensor
 from nhlora_hf.errors import require, shortlist
 from nhlora_hf.heads.calibration import Confidence
 from nhlora_hf.heads.statistics import ClassStatistics
+from nhlora_hf.learning.index import PREFIX, ImageIndex
 from nhlora_hf.learning.input_statistics import InputStatistics, novelty
 from nhlora_hf.tuner.adapter import Adapter
 from nhlora_hf.tuner.state import STATE_NAME, ContinualState
@@ -33,6 +34,7 @@ CONFIDENCE_KEYS = {
     "confidence.distances": "distances",
 }
 BLOCK_KEYS = ("block.{}.sizes", "block.{}.spreads", "block.{}.routing", "block.{}.core_images")
+QUERY_PREFIX = "query.{}."  # before the keys of a query slot's statistics, whose scatter is stored whole
 PLANNER_PREFIXES = ("history.", "planner.")
 STRIP = 64
 
@@ -68,6 +70,8 @@ class LearningState:
     blocks: list[BlockState]
     planner: dict[str, Tensor]  # whatever the planner keeps, under `PLANNER_PREFIXES`
     log: list[dict[str, Any]]
+    queries: list[ClassStatistics]  # for each query slot
+    index: ImageIndex
 
     @property
     def served_unlabeled(self) -> bool:
@@ -76,7 +80,9 @@ class LearningState:
 
     def change_classes(self, change: Callable[[Tensor], Tensor]) -> None:
         """Put every tensor that has a row for each class through `change`."""
-        owned: list[tuple[object, str]] = [(self.statistics, "counts"), (self.statistics, "means")]
+        owned: list[tuple[object, str]] = [
+            (statistics, name) for statistics in (self.statistics, *self.queries) for name in ("counts", "means")
+        ]
         owned += [(self.confidence, name) for name in CONFIDENCE_KEYS.values()]
         for owner, name in [*owned, *((block, "routing") for block in self.blocks)]:
             setattr(owner, name, change(getattr(owner, name)))
@@ -94,6 +100,7 @@ def read_state(adapter: Adapter) -> LearningState:
     planner = {
         key: stored.pop(key).to(adapter.device, copy=True) for key in list(stored) if key.startswith(PLANNER_PREFIXES)
     }
+    stored = {key: tensor for key, tensor in stored.items() if not key.startswith(PREFIX)}
     require_shapes(
         stored, {key: tensor.shape for key, tensor in blank.items()} | {SCATTER_KEY: (side * (side + 1) // 2,)}
     )
@@ -105,6 +112,11 @@ def read_state(adapter: Adapter) -> LearningState:
         [BlockState.read(*(stored[key.format(bank.index)] for key in BLOCK_KEYS)) for bank in adapter.banks],
         planner,
         list(saved.log),
+        [
+            ClassStatistics(**{name: stored[QUERY_PREFIX.format(slot) + name] for name in STATISTICS_KEYS.values()})
+            for slot in range(len(state.queries))
+        ],
+        read_index(adapter),
     )
 
 
@@ -112,6 +124,17 @@ def read_scatter(saved: ContinualState, side: int) -> Tensor:
     """The scatter alone, of a state that `read_state` has accepted."""
     scatter = saved.tensors[SCATTER_KEY]
     return _symmetric(scatter, side) if scatter.ndim == 1 else scatter
+
+
+def read_index(adapter: Adapter) -> ImageIndex:
+    """The index alone, which is empty before the first task."""
+    saved = adapter.state
+    index = ImageIndex.read(saved.tensors)
+    require(
+        index.is_sound(len(adapter.head.weight), len(saved.log)),
+        f"{STATE_NAME} is damaged at its index of images; copy or download the adapter again",
+    )
+    return index
 
 
 def class_counts(adapter: Adapter) -> dict[str, int]:
@@ -125,7 +148,7 @@ def class_counts(adapter: Adapter) -> dict[str, int]:
 
 def commit_state(adapter: Adapter, state: LearningState) -> None:
     tensors = {key: tensor.detach().cpu().contiguous() for key, tensor in _tensors(adapter, state).items()}
-    adapter.commit(tensors | {SCATTER_KEY: _triangle(tensors[SCATTER_KEY])}, state.log)
+    adapter.commit(tensors | state.index.tensors() | {SCATTER_KEY: _triangle(tensors[SCATTER_KEY])}, state.log)
 
 
 def _blank(adapter: Adapter) -> LearningState:
@@ -134,7 +157,8 @@ def _blank(adapter: Adapter) -> LearningState:
         nowhere = InputStatistics(0.0, 0.0, *torch.zeros(3, adapter.backbone.width))
         blocks = [BlockState([nowhere] * len(bank.ranks), torch.zeros(classes, len(bank.ranks))) for bank in banks]
     statistics, confidence = ClassStatistics.empty(classes, features, device), Confidence.empty(classes, device)
-    return LearningState(statistics, confidence, blocks, {}, [])
+    queries = [ClassStatistics.empty(classes, adapter.backbone.width, device) for _ in adapter.head.queries]
+    return LearningState(statistics, confidence, blocks, {}, [], queries, ImageIndex.empty())
 
 
 def _tensors(adapter: Adapter, state: LearningState) -> dict[str, Tensor]:
@@ -144,6 +168,8 @@ def _tensors(adapter: Adapter, state: LearningState) -> dict[str, Tensor]:
         tensors.update(
             zip((key.format(bank.index) for key in BLOCK_KEYS), block.tensors(adapter.backbone.width), strict=True)
         )
+    for slot, statistics in enumerate(state.queries):
+        tensors |= {QUERY_PREFIX.format(slot) + name: tensor for name, tensor in vars(statistics).items()}
     return tensors | state.planner
 
 

@@ -2,12 +2,13 @@
 
 begin_task   sense, plan, grow
              train (the optimizer's steps, on `objective.task_losses`)
-end_task     consolidate, update the class statistics, fit the head
+end_task     consolidate, add a query slot, update the class statistics, fit the head
 
 The adapter's stored state changes only in the last line of `end_task`.
 """
 
 import copy
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from torch import Tensor
 from nhlora_hf.data.streams import Task
 from nhlora_hf.distributed import rank, world_size
 from nhlora_hf.errors import require
-from nhlora_hf.heads.calibration import teach_head
+from nhlora_hf.heads.calibration import Confidence, teach_head
 from nhlora_hf.heads.drift import Drift
 from nhlora_hf.heads.held_out import HeldOut
 from nhlora_hf.heads.statistics import ClassStatistics
@@ -25,12 +26,24 @@ from nhlora_hf.learning.consolidation import merge_and_prune
 from nhlora_hf.learning.editing import admit_classes, assign_rows
 from nhlora_hf.learning.feature_cache import FeatureCache
 from nhlora_hf.learning.growth import Growth, grow
+from nhlora_hf.learning.index import image_keys, label_keys
 from nhlora_hf.learning.interface import TaskSettings
-from nhlora_hf.learning.objective import RATES, NHLoraTask, Objective, Teacher, loss_weights, training_head
+from nhlora_hf.learning.objective import (
+    RATES,
+    NHLoraTask,
+    Objective,
+    Teacher,
+    loss_weights,
+    patch_losses,
+    training_head,
+)
+from nhlora_hf.learning.parts import split_classes
 from nhlora_hf.learning.plan import Sensed
 from nhlora_hf.learning.planners import PLANNERS
+from nhlora_hf.learning.query_slots import drop_stale_query_slots, fit_query_slots, keep_query_slots, open_query_slot
 from nhlora_hf.learning.recipe import choose_augmentation
-from nhlora_hf.learning.rehearsal import begin_rehearsal, check_rehearsal, mix_in
+from nhlora_hf.learning.rehearsal import begin_rehearsal, check_rehearsal, has_all_images, mix_in, renewal_cache
+from nhlora_hf.learning.removal import withdraw_relabelled
 from nhlora_hf.learning.sensing import TaskSummary, encode_sample, summarise_task
 from nhlora_hf.learning.state import LearningState, commit_state, read_state
 from nhlora_hf.learning.training_items import TrainingItems
@@ -44,7 +57,6 @@ HEAD_EFFORT = "effort is head"
 def begin_task(adapter: Any, task: Task, settings: TaskSettings) -> NHLoraTask:
     """Measure the task, plan it, and add the slots and ranks that the plan asks for. `adapter` is an `NHLora`."""
     config = adapter.config
-    check_rehearsal(task, config.classes)
     state = read_state(adapter)
     planner = PLANNERS[config.planner](adapter, state)
     if not config.task_index:
@@ -52,7 +64,7 @@ def begin_task(adapter: Any, task: Task, settings: TaskSettings) -> NHLoraTask:
             bank.redraw()
 
     # Sense: one pass over the images, with the adapter as it stands.
-    sensed = _sense(adapter, state, task, settings)
+    sensed, changes = _sense(adapter, state, task, settings, planner.may_add_query())
     cache, summary = sensed.cache, sensed.summary
 
     # Plan: an action and a rank for each block, and a training schedule.
@@ -60,6 +72,9 @@ def begin_task(adapter: Any, task: Task, settings: TaskSettings) -> NHLoraTask:
     require(
         plan.trains or not task.unlabeled, f"cannot learn without labels, as the adapter would not train: {plan.reason}"
     )
+
+    if plan.trains or not plan.adds_query:
+        summary.patches = None
 
     # Prepare the training images and the teacher, which must see the adapter before it grows.
     dataset = TrainingItems(cache, settings.transform)
@@ -92,6 +107,7 @@ def begin_task(adapter: Any, task: Task, settings: TaskSettings) -> NHLoraTask:
         structure=plan.structure(growths),
         teacher=teacher,
         rehearsal=rehearsal,
+        changes=changes,
     )
     # A head whose rows are learnt by gradient descent takes steps even if the adapters do not.
     if plan.trains or (adapter.head.trains_rows and not sensed.veto):
@@ -106,10 +122,18 @@ def end_task(adapter: Adapter, current: NHLoraTask, entry: dict[str, Any]) -> No
 
     # Consolidate: drop unused ranks, damp, place the router's keys, then merge and prune slots.
     final, exposures, entry["consolidation"] = _consolidate(adapter, current)
+    cache = current.cache
 
-    # Move each old class's statistics as the features moved, by its exposure: the share of the change that reaches it.
-    if current.plan.trains:
-        current.structure.observe_drift(_follow_drift(adapter, current, final, exposures))
+    # Bring the old classes' statistics up to date: afresh from their images, or else as the features moved.
+    if current.plan.renews:
+        cache, final = _renew(adapter, current)
+    elif current.plan.trains:
+        exposure = torch.stack(exposures).mean(dim=0)  # the share of the change that reaches each class
+        current.structure.observe_drift(_follow_drift(adapter, current, final, exposure))
+        final.queried = [final.queried[slot] for slot in drop_stale_query_slots(adapter, state, exposure)]
+
+    if current.plan.adds_query:
+        open_query_slot(adapter, state, cache, final)
 
     # Add the task's classes to the statistics, and fit the head to all classes.
     if task.unlabeled:
@@ -117,6 +141,9 @@ def end_task(adapter: Adapter, current: NHLoraTask, entry: dict[str, Any]) -> No
     else:
         trained_rows = current.objective.rows[: len(current.rows)] if current.trains else None
         _add_classes_and_fit_head(adapter, state, final, current.head_only, trained_rows, untrained)
+        entry["indexed"] = _index_images(state, current.cache, current.rows, len(state.log))
+    if current.plan.renews:
+        state.index.slots[state.index.live] = 2 ** len(state.queries) - 1
 
     adapter.advance()
     state.log.append(entry | _record(current) | {"slots": _slot_records(adapter, state, final)})
@@ -126,33 +153,58 @@ def end_task(adapter: Adapter, current: NHLoraTask, entry: dict[str, Any]) -> No
 def absorb(adapter: Adapter, cache: FeatureCache, note: dict[str, Any]) -> None:
     """Add more images of the last task's classes to the head, without training. `note` joins its log entry."""
     state = read_state(adapter)
-    summary = summarise_task(adapter, cache, assign_rows(adapter, cache))
-    _add_classes_and_fit_head(adapter, state, summary, state.log[-1]["head_only"], None, None)
+    rows = assign_rows(adapter, cache)
+    _add_classes_and_fit_head(
+        adapter, state, summarise_task(adapter, cache, rows), state.log[-1]["head_only"], None, None
+    )
+    _index_images(state, cache, rows, len(state.log) - 1)
     state.log[-1] = state.log[-1] | note | {"images": state.log[-1]["images"] + len(cache)}
     commit_state(adapter, state)
 
 
-def _sense(adapter: Adapter, state: LearningState, task: Task, settings: TaskSettings) -> Sensed:
+def _sense(
+    adapter: Adapter, state: LearningState, task: Task, settings: TaskSettings, may_add_query: bool
+) -> tuple[Sensed, dict[str, Any]]:
+    """Also returns, for the log, which images left a class and which rows were dropped or added."""
     config = adapter.config
+    changes = {}
+    if not task.unlabeled:
+        read = partial(FeatureCache, adapter, processor=settings.processor, batch_size=settings.batch_size, budget=0)
+        changes = withdraw_relabelled(adapter, state, task.train, read)
+    check_rehearsal(task, config.classes)
     cache = settings.cache(adapter, task.train)
     rows = guess_rows(adapter, cache) if task.unlabeled else admit_classes(adapter, state, task, cache)
-    others = state.statistics.counts > 0
-    if config.classes:  # without any, the rows of an unlabelled task number its clusters
-        others[rows] = False
 
     veto = None
     if settings.effort == "head":
         veto = HEAD_EFFORT
     elif config.classes and len(cache) < config.min_train_images:
         veto = f"fewer than {config.min_train_images} images"
-    elif config.classes and len(rows) + others.sum() < 2:
+    elif config.classes and len(rows) + _others(adapter, state, rows).sum() < 2:
         veto = "one class, and none to contrast it with"
 
     may_need_teacher = not veto and bool(state.statistics.counts.any())
-    summary = summarise_task(adapter, cache, rows, keep_outputs=may_need_teacher and cache.kept is not None)
+    keep = {"keep_outputs": may_need_teacher and cache.kept is not None, "keep_patches": may_add_query and not veto}
+    summary = summarise_task(adapter, cache, rows, **keep)
     if not task.unlabeled:
-        adapter.head.grow(summary.classes.statistics.means[rows >= len(adapter.head.weight)])
-    return Sensed(task, cache, summary, rows, others, settings.effort == "full", veto)
+        rows, parts = split_classes(adapter, state, cache, summary.classes)
+        if parts:
+            changes["parts"] = parts
+            summary = summarise_task(adapter, cache, rows, **keep)
+        order = rows.argsort()
+        adapter.head.grow(summary.classes.statistics.means[order[rows[order] >= len(adapter.head.weight)]])
+    others = _others(adapter, state, rows)
+    return Sensed(
+        task, cache, summary, rows, others, settings.effort == "full", veto, has_all_images(task, state)
+    ), changes
+
+
+def _others(adapter: Adapter, state: LearningState, rows: Tensor) -> Tensor:
+    """[rows]: true for the old classes that a task with these `rows` does not have."""
+    others = state.statistics.counts > 0
+    if adapter.config.classes:  # without any, the rows of an unlabelled task number its clusters
+        others[rows] = False
+    return others
 
 
 def _set_objective(adapter: Adapter, current: NHLoraTask, rows: Tensor, others: Tensor) -> None:
@@ -164,7 +216,7 @@ def _set_objective(adapter: Adapter, current: NHLoraTask, rows: Tensor, others: 
     current.trains = True
     current.rates = RATES
     current.loss_weights = loss_weights(adapter.config, current.plan.retention)
-    current.objective = Objective(adapter.config, head, current)
+    current.objective = Objective(adapter.config, head, current, patch_losses(adapter, current, means))
     current.optimizer_hooks.append(current.structure.watch)
 
 
@@ -182,14 +234,15 @@ def _consolidate(adapter: Adapter, current: NHLoraTask) -> tuple[TaskSummary, li
     """Returns the task as the final adapter sees it, each block's exposure of the old classes, and the log's events."""
     config, plan, growths = adapter.config, current.plan, current.growths
     summary = current.summary
+    needs_patches = plan.adds_query and not plan.renews
     if plan.trains:
         images = len(current.cache) + len(current.task.rehearse or ())
         if current.task.unlabeled and config.classes:  # guesses may not outweigh the labelled images
             images = min(images, int(current.state.statistics.counts.sum()))
         for growth, (gate, mask) in zip(growths, current.structure.final(), strict=True):
             if growth.decision.trains:
-                growth.damp(gate, mask, images, config, plan.trust)
-        summary = summarise_task(adapter, current.cache, current.rows)
+                growth.damp(gate, mask, images, config, None if plan.renews else plan.trust)
+        summary = summarise_task(adapter, current.cache, current.rows, keep_patches=needs_patches)
 
     # A task that neither trains nor opens a slot moves no key, so it leaves every feature as it was.
     moves_keys = plan.trains or any(growth.opened for growth in growths)
@@ -207,7 +260,7 @@ def _consolidate(adapter: Adapter, current: NHLoraTask) -> tuple[TaskSummary, li
     events = merge_and_prune(adapter, current, usage, exposures) if config.consolidation else []
 
     if routing_matters or any(event["kept"] for event in events):
-        summary = summarise_task(adapter, current.cache, current.rows)
+        summary = summarise_task(adapter, current.cache, current.rows, keep_patches=needs_patches)
     else:
         summary.routing = [used.expand(len(current.rows), -1) for used in usage]
     return summary, exposures, events
@@ -224,7 +277,19 @@ def _own_slot(growth: Growth) -> Tensor:
     return torch.eye(len(growth.bank.ranks), device=growth.block.routing.device)[growth.decision.slot or 0]
 
 
-def _follow_drift(adapter: Adapter, current: NHLoraTask, now: TaskSummary, exposures: list[Tensor]) -> float | None:
+def _renew(adapter: Adapter, current: NHLoraTask) -> tuple[FeatureCache, TaskSummary]:
+    """Empty the statistics. Returns the task's images and all old ones, and their summary."""
+    state = current.state
+    assert current.rehearsal is not None
+    keep_query_slots(adapter, state, [])
+    cache, rows = renewal_cache(adapter, state, current.rehearsal, current.cache, current.rows)
+    classes, features = state.statistics.means.shape
+    state.statistics = ClassStatistics.empty(classes, features, adapter.device)
+    state.confidence = Confidence.empty(classes, adapter.device)
+    return cache, summarise_task(adapter, cache, rows, keep_patches=current.plan.adds_query)
+
+
+def _follow_drift(adapter: Adapter, current: NHLoraTask, now: TaskSummary, exposure: Tensor) -> float | None:
     """Move the old classes' statistics. Returns the drift left unexplained, in units of the variance within classes."""
     statistics = current.state.statistics
     if not statistics.counts.any():
@@ -238,7 +303,6 @@ def _follow_drift(adapter: Adapter, current: NHLoraTask, now: TaskSummary, expos
     drift.add(before.features[own], after.features[own], after.rows[own] if is_labelled else None)
     if old := current.rehearsal:
         drift.add(old.before[own], encode_sample(adapter, old.cache, old.indices).features[own], old.sample_rows[own])
-    exposure = torch.stack(exposures).mean(dim=0)
     unexplained = drift.compensate(exposure if compensates else torch.zeros_like(exposure))
     measured = now.classes.statistics
     variance = float(measured.scatter.diagonal()[:width].sum()) * len(after.rows) / float(measured.counts.sum())
@@ -257,6 +321,7 @@ def _record(current: NHLoraTask) -> dict[str, Any]:
         "unlabeled": current.task.unlabeled,
         "replace": current.task.replace,
     }
+    record |= current.changes | ({"query_slot": True} if current.plan.adds_query else {})
     return record | ({"rehearsed": len(current.rehearsal.cache)} if current.rehearsal else {})
 
 
@@ -281,6 +346,16 @@ def _add_classes_and_fit_head(
     teach_head(
         head, state.statistics, state.confidence, new, update_patch_gain=head_only != HEAD_EFFORT, untrained=untrained
     )
+    for statistics, seen in zip(state.queries, summary.queried, strict=True):
+        statistics.merge(seen, rows)
+    fit_query_slots(adapter, state)
+
+
+def _index_images(state: LearningState, cache: FeatureCache, rows: Tensor, task: int) -> bool:
+    """Returns whether the images have digests. `task` is the position in the log of the task that learnt them."""
+    if len(digests := image_keys(cache.examples)):
+        state.index.add(digests, label_keys(cache.examples.labels), rows.cpu()[cache.labels], task, len(state.queries))
+    return bool(len(digests))
 
 
 def _slot_records(adapter: Adapter, state: LearningState, summary: TaskSummary) -> list[SlotsRecord]:

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nhlora_hf.heads.calibration import calibrate
 from nhlora_hf.heads.held_out import NewClasses
+from nhlora_hf.learning.editing import refit_head
 from nhlora_hf.learning.feature_cache import FeatureCache
 from nhlora_hf.learning.sensing import encode_sample
 from nhlora_hf.learning.state import LearningState
@@ -47,4 +47,4 @@ def discount_shift(adapter: Adapter, state: LearningState, guessed: NewClasses) 
         stored, seen = state.statistics, guessed.statistics
         shift = seen.counts @ (seen.means - stored.means[guessed.rows]) / seen.counts.sum()
         stored.discount(shift, float(seen.counts.sum()), adapter.backbone.width)
-        calibrate(adapter.head, stored, state.confidence)
+        refit_head(adapter, state)

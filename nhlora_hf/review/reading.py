@@ -19,20 +19,17 @@ from nhlora_hf.tuner.adapter import Adapter
 BATCH_SIZE = 32
 
 
-def feature_batches(adapter: Adapter, processor: Any, images: Iterable[Image.Image]) -> Iterator[Tensor]:
-    """[batch, features], on the adapter's device: whatever the model's own forward pass hands to its head.
-
-    Iterate within `adapter.measuring()`.
-    """
+def scored_batches(adapter: Adapter, processor: Any, images: Iterable[Image.Image]) -> Iterator[tuple[Tensor, Tensor]]:
+    """The logits and the head's features of each batch, on the adapter's device. Iterate under `eval_no_grad`."""
     pixels = (preprocess(processor, image) for image in images)
     while batch := list(islice(pixels, BATCH_SIZE)):
-        yield logits_and_features(adapter.model, adapter.head, torch.stack(batch).to(adapter.device))[1]
+        yield logits_and_features(adapter.model, adapter.head, torch.stack(batch).to(adapter.device))
 
 
 def read_features(adapter: Adapter, processor: Any, images: Iterable[Image.Image]) -> Tensor:
     """[images, features], on the CPU."""
     with adapter.eval_no_grad():
-        return torch.cat([batch.cpu() for batch in feature_batches(adapter, processor, images)])
+        return torch.cat([features.cpu() for _, features in scored_batches(adapter, processor, images)])
 
 
 def read_known(adapter: Adapter) -> StoredClasses:

@@ -23,6 +23,7 @@ METHOD_WEIGHTS_NAME = "method_model.safetensors"
 RELEASED_OPTIONS: dict[str, dict[str, Any]] = {
     "cl_lora": {"training_head": "imprinted", "simplified": True},
     "ranpac": {"training_head": "imprinted", "adapter_dropout": 0.0},
+    "retrain": {"pooling": "centre"},
 }
 # The default learning rates of version 0.1, where they have changed since.
 RELEASED_RATES = {"cl_lora": 2e-3, "ranpac": 6e-3, "l2p": 2e-2}

@@ -7,11 +7,13 @@ between two versions of a row, gives away the features of the images behind it, 
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
+import torch
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from nhlora_hf.errors import as_user_error, require, shortlist
 from nhlora_hf.tuner.config import NHLoraConfig
@@ -20,6 +22,7 @@ from nhlora_hf.tuner.state import read_log
 MIN_IMAGES = 5
 COUNTS_NAME = "image_counts.json"
 COUNTS_KEY = "moments.counts"
+INDEX_KEYS = ("index.labels", "index.tasks", "index.gone", "index.digests")
 WAY_OUT = "Learn more images first, push to a private repository, or publish it anyway with `nhlora push --force`"
 
 
@@ -33,6 +36,8 @@ class ImageCounts(TypedDict):
 
     tasks: dict[str, int]  # the number of images of each task, by the adapter's fingerprint after it
     classes: list[ClassCounts]  # in the order of the adapter's classes
+    # The fingerprints of earlier versions from which corrections have left a class only a few images apart.
+    near: NotRequired[list[str]]
 
 
 def image_counts(config: NHLoraConfig) -> ImageCounts | None:
@@ -40,7 +45,7 @@ def image_counts(config: NHLoraConfig) -> ImageCounts | None:
     state = config.state_source.get()
     if state is None or not state.log:
         return None
-    return _counts(config, state.tensors[COUNTS_KEY].tolist(), state.log)
+    return _counts(config, state.tensors, state.log)
 
 
 def read_image_counts(config: NHLoraConfig, state: Path) -> ImageCounts:
@@ -50,7 +55,21 @@ def read_image_counts(config: NHLoraConfig, state: Path) -> ImageCounts:
         as_user_error(f"{state} is damaged", SafetensorError, ValueError, OverflowError),
         safe_open(state, "pt") as file,
     ):
-        return _counts(config, file.get_tensor(COUNTS_KEY).tolist(), log)
+        keys = [COUNTS_KEY, *(INDEX_KEYS if any("removed" in entry for entry in log) else ())]
+        return _counts(config, {key: file.get_tensor(key) for key in keys}, log)
+
+
+def require_no_small_mean(config: NHLoraConfig, state: Path) -> None:
+    """Refuse a continual state in which a query slot has stored the mean of a few of a class's images."""
+    with as_user_error(f"{state} is damaged", SafetensorError, ValueError), safe_open(state, "pt") as file:
+        slots = [file.get_tensor(f"query.{slot}.counts").tolist() for slot in range(config.query_slots)]
+    few = {
+        name: round(count)
+        for own in slots
+        for name, count in zip(config.row_names, own, strict=True)
+        if 0 < count < MIN_IMAGES
+    }
+    require_enough_images(few, "the continual state would reveal the features of single images")
 
 
 def require_no_small_class(classes: list[str], counts: ImageCounts) -> None:
@@ -88,6 +107,9 @@ def require_no_small_change(classes: list[str], counts: ImageCounts, other: Imag
         if (changed := [change for change in _changes(own["rows"], theirs) if change])
     }
     require_enough_images(changes, f"{problem}, as they differ")
+    own, theirs = (list(each["tasks"])[-1] for each in (counts, other))
+    is_near = theirs in counts.get("near", []) or own in other.get("near", [])
+    require(not is_near, f"{problem}, as corrections leave a class under {MIN_IMAGES} images apart. {WAY_OUT}")
     # A task without labels changes no count, but it does store the mean of its images.
     tasks = counts["tasks"] | other["tasks"]
     images = sum(tasks[task] for task in counts["tasks"].keys() ^ other["tasks"].keys())
@@ -111,15 +133,44 @@ def _changes(rows: list[int], others: list[int]) -> list[int]:
     return [abs(sum(ours) - sum(theirs))]
 
 
-def _counts(config: NHLoraConfig, images: list[float], log: list[dict[str, Any]]) -> ImageCounts:
+def _counts(config: NHLoraConfig, tensors: Mapping[str, Tensor], log: list[dict[str, Any]]) -> ImageCounts:
     rows: dict[str, list[int]] = {name: [] for name in config.classes}
-    for name, count in zip(config.row_names, images, strict=True):
+    for name, count in zip(config.row_names, tensors[COUNTS_KEY].tolist(), strict=True):
         rows[name].append(round(count))
     origins = _origins(log)
-    return {
-        "tasks": {entry["fingerprint"]: entry["images"] for entry in log},
-        "classes": [{"rows": own, "origins": origins.get(name, [])} for name, own in rows.items()],
-    }
+    counts = ImageCounts(
+        tasks={entry["fingerprint"]: entry["images"] + _only_removed(entry) for entry in log},
+        classes=[{"rows": own, "origins": origins.get(name, [])} for name, own in rows.items()],
+    )
+    if any("removed" in entry for entry in log):
+        counts["near"] = _near_versions(log, *(tensors[key] for key in INDEX_KEYS))
+    return counts
+
+
+def _only_removed(entry: dict[str, Any]) -> int:
+    """How many images a `forget` took out. Those that a round relabels are among its own."""
+    return 0 if entry["images"] else sum(entry.get("removed", {}).values())
+
+
+def _near_versions(
+    log: list[dict[str, Any]], labels: Tensor, added: Tensor, gone: Tensor, digests: Tensor
+) -> list[str]:
+    """Counts cannot show these, as the images that a class has lost may balance those that it has gained."""
+    corrected = torch.isin(labels, labels[gone >= 0])
+    labels, added, gone, pairs = (
+        labels[corrected],
+        added[corrected],
+        gone[corrected],
+        (digests ^ labels.long())[corrected],
+    )
+    near = []
+    for position, entry in enumerate(log[:-1]):
+        lost, gained = (added <= position) & (gone > position), (added > position) & (gone < 0)
+        differing = (lost & ~torch.isin(pairs, pairs[gained])) | (gained & ~torch.isin(pairs, pairs[lost]))
+        differing &= torch.isin(labels, labels[gone < 0])  # a class that is gone has no row to compare
+        if (labels[differing].unique(return_counts=True)[1] < MIN_IMAGES).any():
+            near.append(entry["fingerprint"])
+    return near
 
 
 def _origins(log: list[dict[str, Any]]) -> dict[str, list[str]]:

@@ -25,6 +25,7 @@ from nhlora_hf.storage.privacy import (
     read_image_counts,
     require_no_small_change,
     require_no_small_class,
+    require_no_small_mean,
 )
 from nhlora_hf.storage.repository import Commit, read_commit, with_retries
 from nhlora_hf.tuner.config import NHLoraConfig
@@ -53,10 +54,12 @@ class LocalTask:
         return list(self.counts["tasks"])
 
 
-def require_no_single_images(tasks: Sequence[LocalTask]) -> None:
+def require_no_single_images(tasks: Sequence[LocalTask], with_state: bool) -> None:
     """The part of the check before a public push that needs no repository."""
     for position, task in enumerate(tasks):
         require_no_small_class(task.config.classes, task.counts)
+        if with_state:
+            require_no_small_mean(task.config, task.folder / STATE_NAME)
         if position:
             before = tasks[position - 1]
             require_no_small_change(task.config.classes, task.counts, before.counts, task_name(before.number))
@@ -81,7 +84,7 @@ class TaskPublisher:
     def publish(self, tasks: list[LocalTask]) -> list[str]:
         """Returns the new tags. The number of requests depends only on how many tasks are new."""
         if not self.private and not self.force and not with_retries(partial(self.api.repo_exists, self.repo)):
-            require_no_single_images(tasks)  # so that a refusal leaves no empty public repository behind
+            require_no_single_images(tasks, self.learnable)  # so that a refusal leaves no empty repository behind
         missing = with_retries(partial(self._prepare, tasks))
         for task in missing:
             with_retries(partial(self._commit, task))
@@ -107,7 +110,9 @@ class TaskPublisher:
         if missing or self.license or self.learnable:
             self._require_related(main, tasks[-1])
         if not self.private and not self.force:
-            require_no_single_images(missing)
+            require_no_single_images(missing, self.learnable)
+            if self.learnable and not missing:
+                require_no_small_mean(tasks[-1].config, tasks[-1].folder / STATE_NAME)
             self._require_no_small_steps(main, missing)
         if not self._with_state and STATE_NAME in main.files and missing:
             logger.warning("earlier commits of %s hold the continual state, and they stay public", self.repo)
@@ -224,7 +229,7 @@ def _published_counts(commit: Commit) -> ImageCounts | None:
         return None
     counts = commit.json(COUNTS_NAME)
     if matches(counts, ImageCounts) and fields.get("fingerprint") in list(counts["tasks"])[-1:]:
-        return ImageCounts(tasks=counts["tasks"], classes=counts["classes"])
+        return ImageCounts(tasks=counts["tasks"], classes=counts["classes"], near=counts.get("near", []))
     if STATE_NAME in commit.files:
         state = commit.download(STATE_NAME)
         return read_image_counts(NHLoraConfig.from_fields(fields, state.parent), state)

@@ -15,7 +15,7 @@ from nhlora_hf.backbones.registry import backbone_of
 from nhlora_hf.backbones.signature import require_same_base
 from nhlora_hf.errors import NHLoraError, require
 from nhlora_hf.heads.base import Head
-from nhlora_hf.heads.features import Batch, Pooling, join_features
+from nhlora_hf.heads.features import Batch, Pooling, join_features, query_inputs
 from nhlora_hf.tuner.bank import Bank
 from nhlora_hf.tuner.config import NHLoraConfig
 from nhlora_hf.tuner.fingerprint import fingerprint
@@ -126,16 +126,28 @@ class Adapter:
     @property
     def adapted_features(self) -> int:
         """How many of the head's features, counted from the first, change in training."""
-        return self.backbone.width * (1 + self.pooling.count(self.pooling.adapted))
+        return self.backbone.width * (1 + self.pooling.adapted_count)
 
     def patch_features(self, hidden: Tensor, height: int) -> Tensor:
-        return hidden[:, : self.pooling.count(self.pooling.frozen)].flatten(1).float()
+        return hidden[:, : self.pooling.frozen_count].flatten(1).float()
 
     def features(self, batch: Batch, encoding: Encoding | None = None) -> Tensor:
         """[B, features]: what the head reads. Pass the batch's `encoding` if it is at hand."""
         encoding = encoding or self.encode(batch.hidden)
-        adapted = self.pooling.pool(self.backbone, encoding.states, batch.height)
+        adapted = self.pooling.pool_adapted(self.backbone, encoding.states, batch.height)
         return join_features(encoding.token, [*adapted, batch.patches])
+
+    def query_inputs(self, encoding: Encoding, height: int) -> Tensor:
+        """[B, patches, d + 2]: what the query slots attend to, in images that are `height` pixels high."""
+        return query_inputs(self.backbone, encoding.states, height)
+
+    def logits(self, batch: Batch) -> Tensor:
+        """[B, classes], as the model predicts them."""
+        encoding = self.encode(batch.hidden)
+        features = self.features(batch, encoding)
+        if not self.head.queries:
+            return self.head(features)
+        return self.head(features, self.head.attend(self.query_inputs(encoding, batch.height)))
 
     def encode(self, hidden: Tensor) -> Encoding:
         return encode_cached(self.backbone, self.config, hidden)
@@ -174,6 +186,7 @@ class Adapter:
     def sync(self) -> None:
         """Record the live structure in the config, from which every loader rebuilds it."""
         self.config.slot_ranks = {str(bank.index): list(bank.ranks) for bank in self.banks}
+        self.config.query_slots = len(self.head.queries)
         self.config.check_size(self.backbone.width)
         self.head.group_rows(self.config.row_classes)
         publish_labels(self.model, self.config)

@@ -9,15 +9,24 @@ from typing import Any, Literal, Self
 from nhlora_hf.errors import NHLoraError, require, require_known, shortlist
 from nhlora_hf.fields import check_range
 from nhlora_hf.heads.base import HeadSettings
-from nhlora_hf.heads.features import pooled_count
+from nhlora_hf.heads.features import pooled_groups
 from nhlora_hf.heads.registry import HEADS
-from nhlora_hf.tuner.record import AdapterRecord
+from nhlora_hf.tuner.record import MAX_QUERY_SLOTS, AdapterRecord
 
 ROLES = ("q", "v", "mlp")
 LAST_BLOCKS = 6  # how many blocks the paper adapts, and a light task trains
 PAPER_SHARED_RANK = 4
 MAX_CLASSES = 100_000
 MAX_PARAMETERS = 2**30
+# Options that formats 1 and 2 did not record, each with the value that does what they did.
+ADDED_OPTIONS = {
+    "pooling": "centre",
+    "max_query_slots": 0,
+    "max_parts": 1,
+    "patch_weight": 0.0,
+    "instance_weight": 0.0,
+    "rehearsal_images": 5,
+}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "nhlora": {},
@@ -31,6 +40,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "drift_compensation": False,
         "protect_shared_core": False,
         "prefix_features": False,
+        "max_parts": 1,
         "merge_same_domain": False,
         "reuse_trains_slot": False,
         "router_temperature": 0.1,
@@ -73,6 +83,8 @@ class NHLoraConfig(AdapterRecord):
     first task."""
     max_slots: int = option(8, 1, 128)
     """The most slots in a block."""
+    max_query_slots: int = option(8, 0, MAX_QUERY_SLOTS, planner="default")
+    """The most query slots. A task that needs one more replaces the weakest."""
     top_k: int = option(2, 1, 128)
     """How many of a block's slots one image uses."""
     router_temperature: float = option(0.03, 1e-6)
@@ -108,8 +120,10 @@ class NHLoraConfig(AdapterRecord):
     """If they confuse a smaller share than this, only the last six blocks train, for half the epochs."""
     max_conflict: float = option(0.2, 0, 1, planner="default")
     """The share of old classes that training may move while too few of their images are at hand."""
-    rehearsal_images: int = option(5, 1, planner="default")
+    rehearsal_images: int = option(20, 1, planner="default")
     """How many images of an old class are enough to follow it through training."""
+    min_new_share: float = option(0.1, 0, planner="default")
+    """Rehearsal trains the adapters only if the task has this many new images for each old one."""
     outgrown_ratio: float = option(2.0, 0, planner="default")
     """A task with more than this many times its domain's old images trains despite a conflict."""
     broad_classes: int = option(8, 1, planner="default")
@@ -143,6 +157,10 @@ class NHLoraConfig(AdapterRecord):
     """The cross-entropy covers only the task's own classes (departure 1)."""
     margin: float = option(0.2, 0, 1)
     """In training, an image's cosine to its own class is lowered by this."""
+    patch_weight: float = option(1.0, 0, planner="default")
+    """The weight of a second cross-entropy, on the pooled patches. It applies in hard training on augmented images."""
+    instance_weight: float = option(1.0, 0, planner="default")
+    """The weight of the loss that matches each augmented view to its own image. It applies there too."""
     retention: Literal["features", "relations", "predictor"] = option("features")
     """How CLS tokens are held near those of the adapter as it was before the task: by their distance (`features`), by
     their `relations` as in Co2L, or through a `predictor` as in CaSSLe."""
@@ -193,11 +211,15 @@ class NHLoraConfig(AdapterRecord):
     """The statistics of old classes move as the features do (departure 6)."""
     prefix_features: bool = option(True)
     """The head reads pooled patch tokens beside the CLS token (departure 8)."""
+    pooling: Literal["salient", "centre"] = option("salient")
+    """How the patch tokens are pooled after each of the first three quarters of the blocks. Both read the whole image
+    and its centre, and `salient` also the patches that stand out."""
     prefix_grid: int | None = option(None, 1, 4)
-    """By default the patch tokens are averaged over the whole image and over its centre, after each of the first three
-    quarters of the blocks. A number instead pools those that leave the frozen blocks to a grid of that side."""
+    """In place of `pooling`, average the patch tokens that leave the frozen blocks in a grid of this side."""
     prefix_gain: float | None = option(None, 0.01, 10)
-    """The weight of the pooled patches against the CLS token. By default it is chosen on held-out images."""
+    """A factor on the weight of the pooled patches against the CLS token. By default the images decide."""
+    max_parts: int = option(8, 1, 64)
+    """The most means that a class may get, if its images have several looks."""
     shrinkage: float = option(1.2, 1e-6)
     """The ridge on the head's covariance, as a multiple of the mean variance."""
     reject_rate: float = option(0.06, 0, 1)
@@ -210,7 +232,8 @@ class NHLoraConfig(AdapterRecord):
             self.head in HEADS, f"head must be one of {shortlist(HEADS)}, or registered first; not {self.head!r:.60}"
         )
         if self.format_version < 3:
-            for name, value in upgraded_options(self.options()).items():
+            recorded = {name: value for name, value in self.options().items() if name not in ADDED_OPTIONS}
+            for name, value in upgraded_options(recorded).items():
                 setattr(self, name, value)
         if self.shared_rank is None:
             self.shared_rank = PAPER_SHARED_RANK if self.planner == "paper" else 0
@@ -256,7 +279,7 @@ class NHLoraConfig(AdapterRecord):
         rows = len(self.row_classes or self.classes)
         require(rows <= MAX_CLASSES, f"an adapter holds at most {MAX_CLASSES} classes, and this one needs {rows}")
         ranks = sum(self.core_rank + sum(ranks) for ranks in self.slot_ranks.values())
-        size = width * (14 * ranks + rows * (1 + pooled_count(self.head_grid)))
+        size = width * (14 * ranks + rows * (1 + len(pooled_groups(self.head_pooling)) + self.query_slots))
         require(size <= MAX_PARAMETERS, f"the config declares about {size} parameters; the limit is {MAX_PARAMETERS}")
 
     @classmethod
@@ -290,12 +313,14 @@ class NHLoraConfig(AdapterRecord):
         return list(range(depth)[-count:])
 
     @property
-    def head_grid(self) -> int | None:
-        """The `grid` of `Pooling`: `prefix_grid`, or 0 when the head reads the final token alone."""
-        return self.prefix_grid if self.prefix_features and HEADS[self.head].reads_patches else 0
+    def head_pooling(self) -> str | int:
+        """The `kind` of `Pooling`: `prefix_grid` or `pooling`, or 0 when the head reads the final token alone."""
+        return (self.prefix_grid or self.pooling) if self.prefix_features and HEADS[self.head].reads_patches else 0
 
     def head_settings(self, width: int) -> HeadSettings:
-        return HeadSettings(width, pooled_count(self.head_grid), self.shrinkage, self.prefix_gain, self.reject_rate)
+        groups = pooled_groups(self.head_pooling)
+        weighted = groups if self.head_pooling == "salient" else ()
+        return HeadSettings(width, len(groups), self.shrinkage, self.prefix_gain, self.reject_rate, groups=weighted)
 
 
 def option_types() -> dict[str, Any]:
@@ -318,7 +343,7 @@ def unused_options(options: Mapping[str, Any]) -> Iterator[str]:
 def upgraded_options(stored: Mapping[str, Any]) -> dict[str, Any]:
     """The options that make this release do what those of format 1 or 2 did."""
     defaults = {item.name: item.default for item in fields(NHLoraConfig) if item.metadata.get("planner")}
-    options: dict[str, Any] = defaults | dict(stored)
+    options: dict[str, Any] = defaults | ADDED_OPTIONS | dict(stored)
     # These once selected the paper's planner by themselves.
     is_learnt = options["head"] in HEADS and HEADS[options["head"]].trains_rows
     if options["train_tasks"] == "auto" and (

@@ -15,7 +15,7 @@ from transformers.modeling_outputs import ImageClassifierOutput
 from nhlora_hf.backbones.base import Backbone
 from nhlora_hf.backbones.registry import backbone_of, without_wrappers
 from nhlora_hf.errors import NHLoraError, require, shortlist
-from nhlora_hf.heads.features import Pooling, join_features, run_blocks
+from nhlora_hf.heads.features import Pooling, join_features, quarter_depths, query_inputs, run_blocks
 from nhlora_hf.tuner.config import NHLoraConfig
 from nhlora_hf.tuner.fingerprint import require_own_weights
 from nhlora_hf.tuner.router import pool
@@ -64,14 +64,20 @@ class AdaptedForward:
         wants = {key: options.get(key, getattr(self.model.config, key)) for key in _STOCK_OUTPUTS}
         if any(wants.values()) or any(options.get(key) is not None for key in _STOCK_INPUTS):
             outputs = self.backbone.stock_forward(pixel_values, **options | {"output_hidden_states": True})
-            token, read = self.backbone.stock_token(outputs), pooling.adapted + pooling.frozen
-            patches = pooling.pool(self.backbone, [outputs.hidden_states[depth] for depth in read], height)
+            token = self.backbone.stock_token(outputs)
+            frozen = pooling.pool_frozen(self.backbone, [outputs.hidden_states[d] for d in pooling.frozen], height)
+            read = [outputs.hidden_states[depth] for depth in read_depths(self.backbone, config)]
             states, attentions = outputs.hidden_states if wants["output_hidden_states"] else None, outputs.attentions
         else:
-            patches, hidden = run_frozen_blocks(self.backbone, config, pixel_values)
+            frozen, hidden = run_frozen_blocks(self.backbone, config, pixel_values)
             encoding = encode(self.backbone, config, hidden)
-            token, patches = encoding.token, pooling.pool(self.backbone, encoding.states, height) + patches
-        logits = head(join_features(F.normalize(token.float(), dim=1), patches))
+            token, read = encoding.token, encoding.states
+        patches = pooling.pool_adapted(self.backbone, read, height) + frozen
+        features = join_features(F.normalize(token.float(), dim=1), patches)
+        if head.part.queries:
+            logits = head(features, head.part.attend(query_inputs(self.backbone, read, height)))
+        else:
+            logits = head(features)
         loss = None if labels is None else _loss(logits, labels, options.get("num_items_in_batch"))
         result = ImageClassifierOutput(loss=loss, logits=logits, hidden_states=states, attentions=attentions)
         return result.to_tuple() if options.get("return_dict") is False else result
@@ -113,29 +119,36 @@ class Encoding:
     token: Tensor  # [B, d]: the final class token, normalised
     retained: Tensor  # [B, retention layers, d]: normalised class tokens for the feature loss
     pooled: Tensor  # [B, adapted blocks, d]: each router's input
-    states: list[Tensor]  # [B, T, d] at each depth where the head reads adapted patches
+    states: list[Tensor]  # [B, T, d] at each of the `read_depths`
 
 
 def pooling_of(backbone: Backbone, config: NHLoraConfig) -> Pooling:
-    return Pooling.of_adapter(config.head_grid, len(backbone.blocks), min(config.layers_to_transform or [0]))
+    return Pooling.of_adapter(config.head_pooling, len(backbone.blocks), min(config.layers_to_transform or [0]))
+
+
+def read_depths(backbone: Backbone, config: NHLoraConfig) -> list[int]:
+    """The depths, from the first adapted block's input on, at which the head and its queries read patches."""
+    first = min(config.layers_to_transform or [0])
+    return [depth for depth in quarter_depths(len(backbone.blocks)) if depth >= first] or [first]
 
 
 def run_frozen_blocks(backbone: Backbone, config: NHLoraConfig, pixel_values: Tensor) -> tuple[list[Tensor], Tensor]:
     """Their pooled patches, and the tokens that enter the first adapted block. No learning ever changes either."""
     depth, pooling = min(config.layers_to_transform or [0]), pooling_of(backbone, config)
     states = run_blocks(backbone, pixel_values, [depth, *pooling.frozen])
-    return pooling.pool(backbone, [states[read] for read in pooling.frozen], pixel_values.shape[2]), states[depth]
+    frozen = [states[read] for read in pooling.frozen]
+    return pooling.pool_frozen(backbone, frozen, pixel_values.shape[2]), states[depth]
 
 
 def encode_cached(backbone: Backbone, config: NHLoraConfig, hidden: Tensor) -> Encoding:
     """`hidden` is what `Adapter.frozen_blocks` gave, so it starts with the pooled patches."""
     pooling = pooling_of(backbone, config)
-    return encode(backbone, config, hidden[:, pooling.count(pooling.frozen) :].to(backbone.encoder.dtype).contiguous())
+    return encode(backbone, config, hidden[:, pooling.frozen_count :].to(backbone.encoder.dtype).contiguous())
 
 
 def encode(backbone: Backbone, config: NHLoraConfig, hidden: Tensor) -> Encoding:
     adapted, last = config.layers_to_transform or [], len(backbone.blocks) - 1
-    tokens, pooled, retained, states, read = hidden, [], [], {}, pooling_of(backbone, config).adapted
+    tokens, pooled, retained, states, read = hidden, [], [], {}, read_depths(backbone, config)
     for index in range(adapted[0], last + 1):
         if index in read:
             states[index] = tokens

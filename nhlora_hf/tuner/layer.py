@@ -163,5 +163,5 @@ class NHLoraLinear(NHLoraLayer):
 class HeadLayer(NHLoraLayer):
     """Sits at `model.classifier`. A head that the base brought answers only while adapters are off."""
 
-    def forward(self, features: Tensor) -> Any:
-        return (self.base_layer if self.part is None else self.part)(features)
+    def forward(self, *inputs: Tensor) -> Any:
+        return (self.base_layer if self.part is None else self.part)(*inputs)

@@ -63,6 +63,12 @@ class TaskRecord(TypedDict):
     held_back: NotRequired[HeldBackRecord | None]
     effort: NotRequired[EffortRecord]
     rehearsed: NotRequired[int]
+    indexed: NotRequired[bool]  # whether its images are in the index
+    query_slot: NotRequired[bool]  # whether the task added one
+    parts: NotRequired[list[str]]  # the class of each row that was added for a further look
+    removed: NotRequired[dict[str, int]]  # how many images left each class
+    dropped_rows: NotRequired[list[int]]  # those that this left empty, as they were numbered before
+    calibrated: NotRequired[int]  # on how many images
     edit: NotRequired[EditRecord]
     parents: NotRequired[list[str]]  # fingerprints; by default, that of the entry before
     combined: NotRequired[list[ParentRecord]]

@@ -16,6 +16,7 @@ from nhlora_hf.backbones.commit import pin_commit
 from nhlora_hf.backbones.registry import backbone_of, without_wrappers
 from nhlora_hf.backbones.signature import require_same_base, signature
 from nhlora_hf.errors import NHLoraError, require, shortlist
+from nhlora_hf.heads.queries import QuerySlot
 from nhlora_hf.heads.registry import HEADS
 from nhlora_hf.tuner.config import NHLoraConfig, NHLoraPeftType
 from nhlora_hf.tuner.fingerprint import require_own_weights
@@ -189,6 +190,7 @@ def build_parts(model: Any, config: NHLoraConfig, name: str) -> None:
     settings = replace(config.head_settings(backbone.width), distances=config.keeps_distances)
     head = HEADS[config.head](settings, len(config.row_names))
     head.group_rows(config.row_classes)
+    head.queries.extend(QuerySlot(backbone.width, len(config.row_names)) for _ in range(config.query_slots))
     parts: list[tuple[NHLoraLayer, nn.Module]] = [(model.classifier, head)]
     for index in config.layers_to_transform or []:
         block, ranks = backbone.blocks[index], config.slot_ranks[str(index)]

@@ -24,6 +24,7 @@ from nhlora_hf.tuner.state import ContinualState, StateSource
 
 FORMAT_VERSION = 3
 FORMAT_1_GRID = 2  # its default `prefix_grid`, and the only one of its other methods
+MAX_QUERY_SLOTS = 15  # the index of images has a bit for each
 MAX_PROCESSOR_BYTES = 2**24
 # What to do in place of an argument of `LoraConfig`.
 INSTEAD_OF_LORA = {
@@ -43,6 +44,7 @@ class AdapterRecord(PeftConfig):
 
     format_version: int = FORMAT_VERSION
     slot_ranks: dict[str, list[int]] = field(default_factory=dict)
+    query_slots: int = 0
     classes: list[str] = field(default_factory=list)
     class_ids: list[int] = field(default_factory=list)
     row_classes: list[int] = field(default_factory=list)
@@ -80,6 +82,7 @@ class AdapterRecord(PeftConfig):
         require(self.task_type is None, "leave task_type unset: NH-LoRA brings its own head")
         super().__post_init__()
         check_range(self, "task_index", 0)
+        check_range(self, "query_slots", 0, MAX_QUERY_SLOTS)
         if self.format_version == 1:  # it learnt in float32, and goes on so
             self.default_precision = "float32"
         require(

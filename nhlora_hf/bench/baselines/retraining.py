@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -17,8 +17,8 @@ from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.streams import Task
 from nhlora_hf.errors import require
 from nhlora_hf.fields import check_range
-from nhlora_hf.heads.base import TRAINING_SCALE
-from nhlora_hf.heads.features import Batch, Pooling, join_features, pooled_count
+from nhlora_hf.heads.base import TRAINING_SCALE, HeadSettings
+from nhlora_hf.heads.features import Batch, Pooling, join_features
 from nhlora_hf.learning.collection import collect_classes
 from nhlora_hf.learning.interface import TaskSettings, TaskState
 from nhlora_hf.learning.losses import classification
@@ -68,6 +68,7 @@ class Retrain(Method):
         head: Literal["own", "calibrated", "both"] = "calibrated"
         r: int = 12
         margin: float = DEFAULTS.margin
+        pooling: Literal["salient", "centre"] = DEFAULTS.pooling
 
         def __post_init__(self) -> None:
             super().__post_init__()
@@ -119,19 +120,21 @@ class Retrain(Method):
     def _pooling(self) -> Pooling:
         return Pooling.of_frozen_blocks(0, 0)
 
-    def _head_vectors(self) -> int:
-        return pooled_count(None)
+    def _head_settings(self) -> HeadSettings:
+        return replace(self.options.head_config(), pooling=self.options.pooling).head_settings(self.width)
 
     def prefix(self, pixel_values: Tensor) -> Tensor:
         """The query, which it does not read, holds the images' height."""
         return super().prefix(pixel_values).index_fill(1, torch.tensor(0, device=self.device), pixel_values.shape[2])
 
     def _token_and_patches(self, prefix: Tensor) -> tuple[Tensor, Tensor]:
-        inputs, pooling, start = self.unpack(prefix), Pooling.of_adapter(None, self.depth, frozen_blocks=-1), 0
-        states = {0: inputs.tokens}
+        inputs = self.unpack(prefix)
+        pooling = Pooling.of_adapter(self.options.pooling, self.depth, frozen_blocks=-1)
+        states, start = {0: inputs.tokens}, 0
         for depth in sorted(pooling.adapted):
             states[depth], start = self.backbone.through(states[start], start, depth), depth
-        patches = pooling.pool(self.backbone, [states[depth] for depth in pooling.adapted], int(inputs.query[0, 0]))
+        read = [states[depth] for depth in pooling.adapted]
+        patches = pooling.pool_adapted(self.backbone, read, int(inputs.query[0, 0]))
         return self.backbone.class_token(states[start], start).float(), torch.cat(patches, dim=1).flatten(1)
 
     def logits(self, prefix: Tensor, heads: int) -> Tensor:

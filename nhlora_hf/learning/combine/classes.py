@@ -5,14 +5,14 @@ says otherwise. Claims that are left over and contradict each other are a confli
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from nhlora_hf.errors import NHLoraError, require, shortlist
 from nhlora_hf.learning.combine.lineage import Entry, Lineage
 
-NAMED, TAUGHT, MERGED, RETIRED = "named", "taught", "merged", "retired"
+NAMED, TAUGHT, CORRECTED, MERGED, RETIRED = "named", "taught", "corrected", "merged", "retired"
 Origin = tuple[int, str, int]  # of a class: the number and fingerprint of the task that began it, and its place there
 
 
@@ -40,7 +40,18 @@ class Ledger:
         if "edit" in entry:
             self._edit(entry["edit"], entry.get("pooled", False))
         elif not entry.get("unlabeled"):
+            self._take_out(entry.get("removed", {}), entry.get("dropped_rows", []))
             self._teach(entry["task"], entry["classes"], entry.get("replace", False))
+            for place, name in enumerate(entry.get("parts", []), len(entry["classes"])):
+                self.rows.append(Row(frozenset({(entry["task"], self.adapter, place)}), name))
+                self._claim(self.rows[-1], MERGED)
+
+    def _take_out(self, classes: Collection[str], dropped: Collection[int]) -> None:
+        """An emptied row is not retired: another side may still add to it."""
+        for row in self.rows:
+            if row.name in classes:
+                self._claim(row, CORRECTED)
+        self.rows = [row for place, row in enumerate(self.rows) if place not in dropped]
 
     def _teach(self, task: int, names: list[str], replace: bool) -> None:
         origins = {name: frozenset({(task, self.adapter, place)}) for place, name in enumerate(names)}
@@ -161,7 +172,7 @@ def _standing(lineage: Lineage, ledgers: Sequence[Ledger], origin: Origin) -> fr
 
 def _agreed_name(claims: set[Claim], holders: list[tuple[int, str]], names: Sequence[str]) -> str | None:
     """None if the class is retired."""
-    kinds = {claim.kind for claim in claims}
+    kinds = {claim.kind for claim in claims} - {CORRECTED}
     if kinds == {RETIRED}:
         return None
     proposed = {claim.name for claim in claims if claim.kind == NAMED} or {name for _, name in holders}

@@ -5,15 +5,20 @@ from typing import Any
 
 import torch
 
-from nhlora_hf.heads.calibration import calibrate
+from nhlora_hf.errors import require
+from nhlora_hf.heads.queries import QuerySlot
 from nhlora_hf.learning.combine.classes import Ledger
+from nhlora_hf.learning.combine.corrections import combined_index
 from nhlora_hf.learning.combine.lineage import Lineage
 from nhlora_hf.learning.combine.movement import Points, follow, is_moved
 from nhlora_hf.learning.combine.pooling import Pool
+from nhlora_hf.learning.combine.queries import combine_queries
 from nhlora_hf.learning.combine.slots import CombinedBlock, combine_blocks, same_tensors
 from nhlora_hf.learning.combine.sources import Source, with_a_slot
+from nhlora_hf.learning.editing import refit_head
 from nhlora_hf.learning.feature_cache import FeatureCache
 from nhlora_hf.learning.interface import log_entry
+from nhlora_hf.learning.removal import drop_empty_rows, make_positive
 from nhlora_hf.learning.sensing import encode_sample
 from nhlora_hf.learning.state import BlockState, LearningState, commit_state
 from nhlora_hf.tuner.adapter import Adapter
@@ -37,6 +42,7 @@ def combined_config(lead: NHLoraConfig, inputs: list[tuple[NHLoraConfig, Ledger]
         task_index=latest.task_index + 1,
         parent_fingerprint=latest.fingerprint,
         novelty_scores=None,
+        query_slots=0,
         keeps_distances=all(own.keeps_distances for own in configs),
         r_max=max(own.r_max for own in configs),
         max_slots=max(own.max_slots for own in configs),
@@ -86,7 +92,11 @@ def become_combination(
     )
     if not config.keeps_distances:
         confidence.distances = torch.zeros_like(confidence.quantiles)
-    calibrate(adapter.head, statistics, confidence)
+    queries = combine_queries(sources, moved, len(config.row_names), config.max_query_slots)
+    for query in queries.queries:
+        adapter.head.queries.append(QuerySlot(adapter.backbone.width, len(config.row_names)).to(adapter.device))
+        adapter.head.query_slots[-1].query = query
+    index = combined_index(sources, lineage, config.row_names, queries.places)
 
     states, slots = [], []
     for position, (bank, block) in enumerate(zip(adapter.banks, blocks, strict=True)):
@@ -97,8 +107,15 @@ def become_combination(
         slots.append(SlotsRecord(block=bank.index, ranks=list(bank.ranks), usage=usage, dead=[]))
     entry = log_entry(config.task_index, COMBINED) | {"slots": slots, "unlabeled": False, "replace": False} | note
     entry["images"] = len(images) if images and points else 0
-    log, planning = [*lineage.entries.values(), entry], sources[0].state
-    commit_state(adapter, LearningState(statistics, confidence, states, planning.planner, log))
+    log, planner = list(lineage.entries.values()), sources[0].state.planner
+    state = LearningState(statistics, confidence, states, planner, log, queries.statistics, index)
+    require(statistics.counts.any(), "between them, these adapters have forgotten every image")
+    entry |= drop_empty_rows(adapter, state)
+    for own in state.queries:
+        make_positive(own, adapter.backbone.width)
+    refit_head(adapter, state)
+    state.log.append(entry)
+    commit_state(adapter, state)
 
     blind = [source.rows[own.blind] for source, own in zip(sources, movements, strict=True) if source.is_side]
     names = config.row_names

@@ -56,12 +56,13 @@ class Pool:
             sum((source.count * getattr(source.state.statistics, name) for source in self.sources), torch.tensor(0.0))
             for name in ("freedom", "discounted")
         )
-        freedom += (self.counts.sum() - self.size).round()
+        is_taught = self._joined([each.counts for each in own]) > 0
+        freedom += ((self.counts * is_taught).sum() - (counts > 0.5).sum()).round()
         copies = self._over_copies((self.counts != 0).float()).clamp_min(1)
         gaps = self._over_copies(self._joined(moved) * (self.counts != 0)[:, None]) / copies[:, None]
         gaps -= means[self.places]
         scatter.addmm_((gaps * self.images[:, None]).T, gaps)
-        pooled = ClassStatistics(counts, means, scatter, freedom, discounted.clamp_min(0))
+        pooled = ClassStatistics(counts.round(), means, scatter, freedom, discounted.clamp_min(0))
 
         if drifted and any(not source.is_side for source in self.sources) and not _is_positive(pooled, settings):
             # Each side has reshaped what it inherited, so the ancestor's scatter is no longer there to be taken out.

@@ -8,10 +8,14 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from nhlora_hf.learning.combine.classes import TAUGHT, Ledger
+from nhlora_hf.learning.combine.classes import CORRECTED, TAUGHT, Ledger
+from nhlora_hf.learning.removal import make_positive
+from nhlora_hf.learning.sensing import Sample
 from nhlora_hf.learning.state import LearningState, read_scatter, read_state
 from nhlora_hf.tuner.adapter import Adapter, Snapshot
 from nhlora_hf.tuner.bank import BankValues
+
+CHANGES = (TAUGHT, CORRECTED)  # the claims that change a row's images
 
 
 @dataclass(eq=False)
@@ -28,13 +32,15 @@ class Source:
     variances: list[Tensor]  # of each block's router
     rows: Tensor  # where each of its rows goes in the combination; -1 if it is retired
     lessons: list[Hashable]  # for each row: the same in two sources if the same images made it
+    queries: list[Tensor]  # of its query slots
+    corrected: Tensor | None = None  # its scatter, if images were taken out of it
 
     @classmethod
     def read(cls, adapter: Adapter, fingerprint: str, count: int, own: Ledger, combined: Ledger) -> Self:
         """The adapter's state must not have been read yet, so that `scatter` can read it again."""
         places = {origin: place for place, row in enumerate(combined.rows) for origin in row.origins}
         lessons: list[Hashable] = [
-            (row.origins, frozenset(c.by for origin in row.origins for c in own.claims[origin] if c.kind == TAUGHT))
+            (row.origins, frozenset(c.by for origin in row.origins for c in own.claims[origin] if c.kind in CHANGES))
             for row in own.rows
         ]
         snapshot = adapter.take_snapshot()
@@ -56,10 +62,32 @@ class Source:
             [bank.routes.variance.clone() for bank in adapter.banks],
             torch.tensor([places.get(min(row.origins), -1) for row in own.rows], device=adapter.device),
             lessons,
+            [slot.query.clone() for slot in adapter.head.query_slots],
         )
+
+    @property
+    def row_names(self) -> list[str]:
+        return self.snapshot.config.row_names
+
+    def take_out(self, entries: Tensor, sample: Sample) -> None:
+        """Remove these entries of its index, whose images are those of `sample`."""
+        index, statistics, device = self.state.index, self.state.statistics, self.rows.device
+        rows = index.rows[entries].long().to(device)
+        statistics.scatter = self.scatter().clone()
+        statistics.remove(sample.features, rows)
+        make_positive(statistics, sample.pooled.shape[2])
+        self.corrected, statistics.scatter = statistics.scatter, statistics.scatter.new_zeros(0, 0)
+        for slot, own in enumerate(self.state.queries):
+            held = index.in_slot(slot)[entries].to(device)
+            own.remove(sample.attended[held, slot], rows[held])
+        index.mark_gone(entries, len(self.state.log))
+        for row in rows.unique().tolist():
+            self.lessons[row] = (self.fingerprint, row)
 
     def scatter(self) -> Tensor:
         """Read anew at each call, so that only one source's is in memory at a time."""
+        if self.corrected is not None:
+            return self.corrected
         saved = copy.copy(self.snapshot.config.state_source).get()
         assert saved is not None
         return read_scatter(saved, len(self.gain)).to(self.gain.device)

@@ -5,7 +5,7 @@ of the old classes that training would move while too few of their images are at
 
 Training makes better features, but leaves the stored statistics of old classes out of date, and only a broad task
 shows how to correct them. So the adapters train hard where there is no conflict, gently on a broad task, and otherwise
-not at all.
+not at all. Any task whose classes are confused also gets a query slot, which moves no old feature.
 """
 
 from collections import Counter
@@ -18,12 +18,15 @@ from torch import Tensor
 
 from nhlora_hf.distributed import on_main_process
 from nhlora_hf.heads.held_out import NewClasses
+from nhlora_hf.heads.queries import scored_rows
 from nhlora_hf.heads.statistics import ClassStatistics
 from nhlora_hf.learning.growth import BOOTSTRAP, EXPAND, FREEZE, OPEN, REUSE, Decision, trust
 from nhlora_hf.learning.plan import Plan, Planner, Sensed
 from nhlora_hf.learning.recipe import FULL_EPOCHS, hard_schedule
 from nhlora_hf.learning.rehearsal import training_size
 from nhlora_hf.tuner.config import LAST_BLOCKS
+
+RENEWAL_VIEWS = 3  # times `training_views`, for a task that has all old images and so stands in for retraining
 
 
 @dataclass
@@ -49,6 +52,9 @@ class Choice:
 
 
 class DefaultPlanner(Planner):
+    def may_add_query(self) -> bool:
+        return self.config.max_query_slots > 0 and self.adapter.head.takes_queries and self.config.prefix_features
+
     def plan(self, sensed: Sensed) -> Plan:
         self.state.planner = {}
         return on_main_process(lambda: self._plan(sensed))  # so that rounding cannot make processes grow apart
@@ -60,8 +66,11 @@ class DefaultPlanner(Planner):
         is_light = not (sensed.full_effort or sensed.task.unlabeled) and (choice.gently or is_easy)
         plan = Plan(choice.reason, self._decisions(sensed, signals, choice, is_light))
         plan.figures = {"confused": signals.novelty, "distance": signals.distance}
+        plan.renews = choice.trains and sensed.has_all_images and not signals.is_new_domain
+        plan.adds_query = self._adds_query(sensed, signals, plan.renews)
         if choice.trains and not choice.gently:
-            epochs = FULL_EPOCHS if sensed.full_effort else self._epochs(training_size(sensed.task), is_light)
+            views = self.config.training_views * (RENEWAL_VIEWS if plan.renews else 1)
+            epochs = FULL_EPOCHS if sensed.full_effort else self._epochs(views / training_size(sensed.task), is_light)
             plan.schedule = hard_schedule(epochs)
             plan.augments = True
         if self._has_conflict(signals) or sensed.task.unlabeled:
@@ -124,6 +133,8 @@ class DefaultPlanner(Planner):
             return Choice(action, f"{confusion}, and no class is old")
         if not signals.exposed_images:
             return Choice(action, f"{confusion}, and they are unlike all before")
+        if task.rehearse and len(task.train) < config.min_new_share * len(task.rehearse):
+            return Choice(FREEZE, "the new images are too few to train on the old ones again", trains=False)
         if not self._has_conflict(signals):
             return Choice(action, f"{confusion}, and the old classes have images")
         if len(task.train) > config.outgrown_ratio * signals.exposed_images:
@@ -162,8 +173,17 @@ class DefaultPlanner(Planner):
             )
         return decisions
 
-    def _epochs(self, images: int, is_light: bool) -> int:
-        epochs = min(self.config.training_views / images, FULL_EPOCHS)
+    def _adds_query(self, sensed: Sensed, signals: Signals, renews: bool) -> bool:
+        if sensed.veto or sensed.task.unlabeled or not self.may_add_query():
+            return False
+        # The slot must see enough of two classes to score them. A small top-up of known classes gives it none.
+        new = sensed.summary.classes.statistics
+        scored = scored_rows(new, new.counts + self.state.statistics.counts[sensed.rows])
+        has_classes = renews or len({sensed.cache.classes[label] for label in scored.tolist()}) > 1
+        return has_classes and (sensed.full_effort or signals.novelty >= self.config.easy_novelty)
+
+    def _epochs(self, wanted: float, is_light: bool) -> int:
+        epochs = min(wanted, FULL_EPOCHS)
         return max(round(epochs / 2 if is_light else epochs), self.config.min_epochs)
 
 

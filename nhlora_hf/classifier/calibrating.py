@@ -1,0 +1,82 @@
+"""`calibrate`: the softmax scale and the novelty scores, fitted to images from where the classifier is used."""
+
+import logging
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nhlora_hf.data.examples import Examples
+from nhlora_hf.errors import require
+from nhlora_hf.heads.calibration import QUANTILES
+from nhlora_hf.heads.held_out import best_log_scale
+from nhlora_hf.heads.novelty import by_cosine
+from nhlora_hf.learning.editing import commit_change, refit_head
+from nhlora_hf.learning.feature_cache import FeatureCache
+from nhlora_hf.learning.index import image_keys
+from nhlora_hf.learning.sensing import encode_sample
+from nhlora_hf.learning.state import read_state
+from nhlora_hf.tuner.adapter import Adapter
+from nhlora_hf.tuner.log import EditRecord
+
+MIN_IMAGES = 2 * QUANTILES
+MAX_IMAGES = 4096  # more change nothing that can be measured
+# The calibration counts as this many held-out images of each class, so that later top-ups hardly dilute it.
+WEIGHT = 1000.0
+BATCH_SIZE = 8
+BINS = 15
+logger = logging.getLogger(__name__)
+
+
+def calibrate_on(adapter: Adapter, processor: Any, examples: Examples) -> dict[str, Any]:
+    """What `Classifier.calibrate` returns."""
+    head, state, classes = adapter.head, read_state(adapter), adapter.config.classes
+    require(len(classes) > 1, "an adapter of one class has no scores to calibrate")
+    is_learnt = torch.isin(image_keys(examples), state.index.digests)
+    numbers = {name: number for number, name in enumerate(classes)}
+    usable = [i for i, label in enumerate(examples.labels) if label in numbers and not is_learnt[i]]
+    left_out = {"learnt": int(is_learnt.sum()), "unknown": len(examples) - len(usable) - int(is_learnt.sum())}
+    require(
+        len(usable) >= MIN_IMAGES,
+        f"calibration needs {MIN_IMAGES} images of known classes that were never learnt, and a few hundred are better. "
+        f"The data has {len(usable)}, beside {left_out['learnt']} learnt and {left_out['unknown']} of other classes",
+    )
+    # An even sample keeps the classes' shares, which are part of where the classifier is used.
+    examples = examples.select(usable[:: -(-len(usable) // MAX_IMAGES)])
+    cache = FeatureCache(adapter, examples, processor, BATCH_SIZE, budget=0)
+    sample = encode_sample(adapter, cache, torch.arange(len(cache)))
+    labels = torch.tensor([numbers[name] for name in examples.labels], device=adapter.device)
+    before = sample.logits(adapter)
+
+    confidence, unit = state.confidence, state.confidence.units.mean()
+    log_scale = torch.zeros_like(unit)
+    for _ in range(1 if head.members is None else 3):  # a merged class's logit is not quite linear in the scale
+        log_scale, _ = best_log_scale((sample.logits(adapter) / head.scale / unit, labels))
+        head.scale = log_scale.exp() / unit
+    confidence.images = torch.full_like(confidence.images, WEIGHT)
+    confidence.log_scale = torch.full_like(confidence.log_scale, float(log_scale))
+    refit_head(adapter, state)  # `by_cosine` reads the classes' units from the thresholds
+    confidence.quantiles[:] = _quantiles(by_cosine(head, sample.logits(adapter)) / unit)
+    if confidence.distances is not None and (familiarity := head.familiarity(sample.features)) is not None:
+        confidence.distances[:] = _quantiles(familiarity)
+    refit_head(adapter, state)
+
+    # Like an edit, it changes no feature and no class statistic.
+    no_edit = EditRecord(rename={}, merge={}, retire=[])
+    commit_change(adapter, state, "scores calibrated", {"edit": no_edit, "calibrated": len(examples)})
+    errors = [calibration_error(logits.softmax(dim=1), labels) for logits in (before, sample.logits(adapter))]
+    return {"images": len(examples), "left_out": left_out, "error_before": errors[0], "error_after": errors[1]}
+
+
+def calibration_error(probabilities: Tensor, labels: Tensor) -> float:
+    """The expected calibration error: the mean gap between the top score and the accuracy, over bins of that score."""
+    scores, answers = probabilities.max(dim=1)
+    bins = (scores * BINS).long().clamp_max(BINS - 1)
+    gaps = scores.new_zeros(BINS).index_add(0, bins, scores - (answers == labels).float())
+    return float(gaps.abs().sum() / len(labels))
+
+
+def _quantiles(scores: Tensor) -> Tensor:
+    levels = (np.arange(QUANTILES) + 0.5) / QUANTILES
+    return scores.new_tensor(np.quantile(scores.cpu().numpy(), levels, method="weibull"))
