@@ -24,6 +24,7 @@ from nhlora_hf.data.preprocessing import require_rgb
 from nhlora_hf.data.sources import load_examples
 from nhlora_hf.data.splits import LoadOptions
 from nhlora_hf.data.streams import EVALUATED, Task
+from nhlora_hf.data.tree import IMAGE_SUFFIXES
 from nhlora_hf.defaults import DEFAULT_BASE, MAX_REVIEWED
 from nhlora_hf.distributed import on_main_process
 from nhlora_hf.errors import require
@@ -378,7 +379,7 @@ class Classifier:
         """Take images out of the class statistics. It counts as a task. After any error, nothing has changed.
 
         Args:
-            data: The images, in any of the forms of docs/data.md. No label is read.
+            data: One image file, or images in any of the forms of docs/data.md. No label is read.
             output_dir: A new or empty folder in which to save the result. Without it, `save` it afterwards.
             version: An earlier version, as for `load`: take out all that it added. It needs `data` too only if some of
                 those images were corrected since.
@@ -397,6 +398,8 @@ class Classifier:
         require(version or not parent, "parent is for version; leave it out")
         with self._changing("forget", output_dir) as adapter:
             examples = None
+            if isinstance(data, str | Path) and Path(data).suffix.lower() in IMAGE_SUFFIXES:
+                data = [expand_home(data)]
             if data is not None:
                 examples = load_examples(data, ["train"], image_column, None, skip_unreadable, True, format=format)
             # The features are to be those that were learnt, so they are computed in the same precision.

@@ -2,10 +2,13 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from peft import get_peft_model
+from scipy.special import softmax
+from scipy.stats import zscore
 from transformers import ViTModel
 
 from nhlora_hf import Classifier, NHLoraConfig, NHLoraError
@@ -24,11 +27,52 @@ def test_the_head_reads_the_whole_and_the_middle_after_each_quarter_of_the_block
         eighths = patches.repeat_interleave(8, dim=1).repeat_interleave(8, dim=2)
         middle = eighths[:, 3 * rows : 5 * rows, 3 * columns : 5 * columns]
         expected += [patches.mean(dim=(1, 2)), middle.mean(dim=(1, 2))]
-    adapter = Adapter(tiny.adapted(bare, layers_to_transform=[3, 7]))
+    adapter = Adapter(tiny.adapted(bare, layers_to_transform=[3, 7], pooling="centre"))
     hidden = adapter.frozen_blocks(pixels)
     found = adapter.features(Batch(None, None, hidden, adapter.patch_features(hidden, 4 * rows), 4 * rows))[:, 32:]
     assert adapter.adapted_features == 32 * 5  # the token, and the two depths past block 3
     torch.testing.assert_close(found, torch.cat(expected, dim=1), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(4, 4), (5, 3), (1, 3)])
+@torch.no_grad()
+def test_salient_pooling_follows_its_formula_image_by_image(rows, columns):
+    bare, pixels = tiny.backbone(num_hidden_layers=8), torch.randn(2, 3, 4 * rows, 4 * columns)
+    states, expected = bare(pixels, interpolate_pos_encoding=True, output_hidden_states=True).hidden_states, []
+    places = np.array([((r + 0.5) / rows, (c + 0.5) / columns) for r in range(rows) for c in range(columns)])
+    off_centre = ((places - 0.5) ** 2).sum(axis=1)
+    for image in range(2):
+        deep, middle, shallow = (zscore(states[depth][image, 1:].double().numpy(), axis=1) for depth in (6, 4, 2))
+        distances = [((own - own.mean(axis=0)) ** 2).sum(axis=1) for own in (deep, middle, shallow)]
+        salience = zscore(sum(map(zscore, distances)))
+        centre, salient = softmax(-off_centre / (2 * 0.12**2)), softmax(3 * salience - off_centre / (2 * 0.3**2))
+        vectors = [deep.mean(axis=0), centre @ deep, salient @ deep, centre @ middle, salient @ middle]
+        expected.append(np.concatenate([*vectors, shallow.mean(axis=0), centre @ shallow]))
+    adapter = Adapter(tiny.adapted(bare, layers_to_transform=[2, 7]))
+    hidden = adapter.frozen_blocks(pixels)
+    found = adapter.features(Batch(None, None, hidden, adapter.patch_features(hidden, 4 * rows), 4 * rows))[:, 32:]
+    assert adapter.adapted_features == 32 * 6
+    np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+def test_salient_pooling_finds_a_small_mark_that_lies_anywhere(tmp_path):
+    def marked(split, count):
+        chance, data = np.random.default_rng(len(split)), {}
+        for name, colour in {"dark": (20, 20, 20), "red": (230, 40, 40), "blue": (40, 40, 230)}.items():
+            pixels = chance.normal(128, 12, (count, 48, 48, 3)) + chance.normal(0, 6, (count, 1, 1, 3))
+            for own, (top, left) in zip(pixels, 4 * chance.integers(12, size=(count, 2)), strict=True):
+                own[top : top + 4, left : left + 4] = colour
+            data[name] = list(pixels.clip(0, 255).astype(np.uint8))
+        return data
+
+    tiny.backbone(image_size=48, initializer_range=0.03).save_pretrained(tmp_path / "base")
+    tiny.processor().save_pretrained(tmp_path / "base")
+    accuracy = {}
+    for pooling in ("centre", "salient"):
+        classifier = Classifier.create(str(tmp_path / "base"), image_size=48, config=NHLoraConfig(pooling=pooling))
+        classifier.learn(marked("train", 12), tmp_path / pooling, effort="head", hold_back=False)
+        accuracy[pooling] = classifier.evaluate(marked("test", 20))["accuracy"]
+    assert accuracy["salient"] >= accuracy["centre"] + 0.25
 
 
 def test_under_head_effort_nothing_trains_and_the_order_of_the_classes_changes_no_answer(base, tmp_path):

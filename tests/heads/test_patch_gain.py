@@ -1,4 +1,4 @@
-"""The head leans on the prefix features as far as they help images that it has not seen."""
+"""Where the patch features are one group, the head leans on them as far as they help images that it has not seen."""
 
 import dataclasses
 import math
@@ -27,7 +27,7 @@ def taught(seed, token_signal, prefix_signal, each=24):
 
 
 def gain_for(sample, statistics, **options):
-    config = NHLoraConfig(**options).head_settings(WIDTH)
+    config = NHLoraConfig(pooling="centre", **options).head_settings(WIDTH)
     return chosen_gain(gain_losses(sample, statistics, config), config)
 
 
@@ -45,19 +45,19 @@ def test_a_sample_of_under_a_twentieth_of_the_images_has_no_say():
     sample, statistics = taught(0, 0.0, 0.35)
     for times, is_large_enough in [(19, True), (21, False)]:
         larger = dataclasses.replace(statistics, counts=times * statistics.counts)
-        assert gain_losses(sample, larger, NHLoraConfig().head_settings(WIDTH)).any() == is_large_enough
+        assert gain_losses(sample, larger, NHLoraConfig(pooling="centre").head_settings(WIDTH)).any() == is_large_enough
 
 
 def test_the_gains_are_weighted_by_likelihood():
     # Over both classes, gain 4 is three times as likely as gain 1, and the others are ruled out.
     losses = torch.tensor([[50, math.log(3), 50, 2], [50, 2, 50, 0]])
-    assert chosen_gain(losses, NHLoraConfig().head_settings(WIDTH)) == pytest.approx(4**0.75)
+    assert chosen_gain(losses, NHLoraConfig(pooling="centre").head_settings(WIDTH)) == pytest.approx(4**0.75)
 
 
 @pytest.mark.parametrize("gain", [0.25, 4.0])
 def test_a_gain_is_a_ridge_of_their_own_for_the_prefix_features(gain):
     sample, statistics = taught(0, 0.5, 0.3)
-    head = WhitenedHead(NHLoraConfig().head_settings(WIDTH), 0)
+    head = WhitenedHead(NHLoraConfig(pooling="centre").head_settings(WIDTH), 0)
     head.fit(statistics, gain)
     equalised = statistics.gain(WIDTH).double()
     covariance = statistics.covariance() * equalised * equalised[:, None]

@@ -13,11 +13,12 @@ from PIL import Image
 from transformers import TrainerCallback, ViTModel
 
 from nhlora_hf import Classifier, ContinualArguments, ContinualTrainer, NHLoraConfig, NHLoraError, Task
+from nhlora_hf.data.examples import Examples
 from nhlora_hf.learning.editing import assign_rows
 from nhlora_hf.learning.feature_cache import FeatureCache
 from nhlora_hf.learning.nhlora import NHLora
 from nhlora_hf.learning.recipe import choose_augmentation, common_share
-from nhlora_hf.learning.sensing import summarise_task
+from nhlora_hf.learning.sensing import encode_sample, summarise_task
 from nhlora_hf.learning.state import read_state
 from nhlora_hf.learning.training_items import CropAndTurn
 from tests.support import tiny
@@ -27,7 +28,7 @@ NOISE = 60  # at which the tiny backbone confuses many
 
 
 def adapted(model=None, **options):
-    return tiny.adapted(model, train_tasks="auto", **options)
+    return tiny.adapted(model, train_tasks="auto", **{"rehearsal_images": 5} | options)
 
 
 def task(classes, count=12, old=None, **options):
@@ -124,6 +125,27 @@ def test_rehearsing_every_old_image_renews_the_old_means_exactly_and_keeps_none(
     assert staleness(unaided, first) > 1e-6
 
 
+def test_with_every_old_image_the_covariance_is_taken_afresh_and_one_query_slot_covers_all_classes(tmp_path):
+    model, first = adapted(), task(RED)
+    learn(model, tmp_path / "a", first, max_steps=2)
+    later = replace(task(MORE_RED), rehearse=first.train)
+    learn(model, tmp_path / "b", later, max_steps=2, learning_rate=0.02)
+    adapter, state = NHLora(model.eval()), read_state(NHLora(model))
+    cache = FeatureCache(adapter, Examples.joined([first.train, later.train]), tiny.processor(), 32, 0)
+    with torch.no_grad():
+        features = encode_sample(adapter, cache, torch.arange(96)).features.view(8, 12, -1)
+    residuals = (features - features.mean(dim=1, keepdim=True)).flatten(0, 1)
+    torch.testing.assert_close(state.statistics.scatter, residuals.T @ residuals, atol=1e-3, rtol=1e-3)
+    assert [own.counts.tolist() for own in state.queries] == [[12] * 8] and state.index.in_slot(0).sum() == 96
+
+
+def test_a_few_new_images_do_not_retrain_on_many_old_ones(tmp_path):
+    model, first = adapted(min_new_share=0.5), task(RED)
+    learn(model, tmp_path / "a", first, max_steps=1)
+    (entry,) = learn(model, tmp_path / "b", replace(task(MORE_RED[:2], 10), rehearse=first.train))
+    assert "too few to train on the old ones" in entry["head_only"] and "rehearsed" not in entry
+
+
 def test_a_broad_task_trains_gently_on_cached_images_without_old_ones(tmp_path):
     model = adapted()
     learn(model, tmp_path / "a", task(tiny.names("red", 8), 16), max_steps=1)
@@ -143,10 +165,13 @@ def test_learn_says_what_it_chose_and_rehearses_a_folder(base, cli, tmp_path):
     first = cli("learn", photos("first", RED, 12), "--base_model", base, "--output_dir", tmp_path / "v1")
     assert "trained 3 blocks for 8 epochs with crops" in first.out and "no class is old" in first.out
     words, old = ["learn", photos("new", MORE_RED, 12), "--adapter", tmp_path / "v1"], photos("old", RED, 5)
-    assert "only the head was fitted: training would move" in cli(*words, "--output_dir", tmp_path / "v2").out
-    assert (
-        "beside 20 old images" in cli(*words, "--output_dir", tmp_path / "v3", "--rehearse", old, "--max_steps", 2).out
-    )
+    said = cli(*words, "--output_dir", tmp_path / "v2").out
+    assert "trained a query slot, and left the adapters as they were: training would move" in said
+    assert cli(*words, "--output_dir", tmp_path / "few", "--rehearse", old).status == 0
+    plain, few = (tiny.tensors(Classifier.load(tmp_path / name).model) for name in ("v2", "few"))
+    assert not tiny.differing(plain, few)  # too few old images to follow their classes, so they do no harm
+    every = cli(*words, "--output_dir", tmp_path / "v3", "--rehearse", tmp_path / "first", "--max_steps", 2)
+    assert "beside 48 old images" in every.out
     assert Classifier.load(tmp_path / "v3").inspect()["images"] == dict.fromkeys(RED + MORE_RED, 12)
     assert "unknown class to rehearse" in cli(*words, "--dry_run", "--rehearse", tmp_path / "new").err
 
