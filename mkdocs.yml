@@ -8,6 +8,7 @@ nav:
   - Home: index.md
   - Tutorial: own-images.md
   - Use a classifier:
+      - corrections.md
       - data.md
       - images.md
       - review.md

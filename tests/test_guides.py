@@ -19,6 +19,7 @@ GUIDES = {
     "baselines": ("runs/gains", 4),
     "combine": ("user/products@task-003", 8),
     "configuration": ("runs/python", 4),
+    "corrections": ("python-v4", 6),
     "crashes": ("v1", 4),
     "experiments": ("runs/no-router", 4),
     "file-format": ("v1", 4),
@@ -50,7 +51,8 @@ def desk(tmp_path, monkeypatch):
     tiny.write_folder(tmp_path / "new-photos", new)
     tiny.write_folder(tmp_path / "other-photos", ["mole", "vole"])
     tiny.write_folder(tmp_path / "checks", new, 2, "test")
-    tiny.write_folder(tmp_path / "checks", old, 1)
+    tiny.write_folder(tmp_path / "checks", old, 1, "test")
+    tiny.write_folder(tmp_path / "shop-photos", old + new, 8, "shop")
     tiny.write_folder(tmp_path / "new-camera", ["cat'", "dog'"])
     tiny.images("cat", 1, "test")[0].save(tmp_path / "photo.jpg")
     shutil.copytree(ROOT / "configs", tmp_path / "configs")

@@ -344,6 +344,7 @@ class Classifier:
             if not (trust_labels or unlabeled or learning.begun_with(args)):
                 on_main_process(lambda: require_plausible_labels(self.model, processor, self.classes, delivery))
             if chooses_size and not dry_run:
+                self.model.to(args.device)
                 with self._precision.using(precision):
                     processor = learning.round_size(adapter, processor, task, args)
         check = RoundCheck(adapter, processor, task, delivery.relabelled)
@@ -363,6 +364,7 @@ class Classifier:
                 train()
         self.processor = processor
         self._locations.append(str(folder))
+        learning.warn_of_calibration(adapter.state.log)
         return Adapter(self.model).state.log[-1] | check.findings() | {"sorted": delivery.counts}
 
     def forget(
@@ -403,7 +405,8 @@ class Classifier:
             if data is not None:
                 examples = load_examples(data, ["train"], image_column, None, skip_unreadable, True, format=format)
             # The features are to be those that were learnt, so they are computed in the same precision.
-            precision = chosen_precision(adapter.config.default_precision, adapter.device, adapter.backbone.width)
+            rounds = [entry for entry in adapter.state.log if entry.get("indexed")]
+            precision = "bfloat16" if rounds and rounds[-1].get("bfloat16") else "float32"
             version, parent = (None if own is None else expand_home(own) for own in (version, parent))
             with self._precision.using(precision):
                 return forget(adapter, self.processor, examples, version, parent, self._locations)

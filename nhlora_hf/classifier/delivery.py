@@ -17,7 +17,7 @@ from nhlora_hf.learning.index import ImageIndex, image_keys, label_keys
 
 MIN_CHECKED = 5  # new images of a known class; fewer say nothing about a batch
 FIRST_CHECKED, MOST_CHECKED = 6, 24
-CONTRADICTED = 0.5  # an image's label is contradicted if it gets less than this share of the best class's score
+CONTRADICTED = 1 / 3  # an image's label is contradicted if it gets less than this share of the best class's score
 UNLIKE = 0.99  # the novelty above which an image is like no class, and so contradicts no label
 logger = logging.getLogger(__name__)
 
@@ -49,13 +49,14 @@ def sort_delivery(task: Task, index: ImageIndex, force: bool) -> Delivery:
     if not force:
         parts = [_select(part, ~_undoes_a_correction(part, index)) for part in parts]
     removed = len(task.train) - len(parts[0])
+    if task.rehearse:  # a rehearsed copy that still has its old label must not cancel a correction
+        digests = image_keys(parts[1])
+        parts[1] = _select(parts[1], ~(torch.isin(digests, image_keys(parts[0])) & _is_current(parts[1], index)))
     examples, *rehearsed = without_conflicts(parts)
     distinct = _distinct(examples)
 
-    entries = index.find(image_keys(distinct))
-    is_learnt = entries >= 0
-    is_known = torch.zeros_like(is_learnt)
-    is_known[is_learnt] = index.labels[entries[is_learnt]] == label_keys(distinct.labels)[is_learnt]
+    is_learnt = index.find(image_keys(distinct)) >= 0
+    is_known = _is_current(distinct, index)
     relabelled = _select(distinct, is_learnt & ~is_known)
     if task.replace:  # the classes forget, so they learn their known images again
         is_known.fill_(False)
@@ -70,9 +71,12 @@ def sort_delivery(task: Task, index: ImageIndex, force: bool) -> Delivery:
 
 
 def _undoes_a_correction(examples: Examples, index: ImageIndex) -> Tensor:
-    digests, labels = image_keys(examples), label_keys(examples.labels)
-    is_current = torch.isin(digests ^ labels.long(), index.pairs()[index.live])
-    return index.was_removed(digests, labels) & ~is_current
+    return index.was_removed(image_keys(examples), label_keys(examples.labels)) & ~_is_current(examples, index)
+
+
+def _is_current(examples: Examples, index: ImageIndex) -> Tensor:
+    """[images]: whether the adapter holds each under the label that it has here."""
+    return torch.isin(image_keys(examples) ^ label_keys(examples.labels).long(), index.pairs()[index.live])
 
 
 def _select(examples: Examples, mask: Tensor) -> Examples:

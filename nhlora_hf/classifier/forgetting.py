@@ -7,6 +7,7 @@ from typing import Any
 
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.errors import NHLoraError, require, shortlist
+from nhlora_hf.learning.combine.lineage import Lineage
 from nhlora_hf.learning.feature_cache import FeatureCache
 from nhlora_hf.learning.forgetting import Forgotten, Version, forget_images, forget_version
 from nhlora_hf.learning.state import read_state
@@ -38,7 +39,7 @@ def forget(
         before = None if examples else _read_parent(adapter, added, parent, near)
         outcome = forget_version(adapter, added, before, examples, read)
     commands = _relearning(adapter.state.log, outcome, near) if outcome.trained else []
-    if commands:
+    if outcome.trained:
         logger.warning(
             "the images are out of the class statistics, but training cannot be taken back: task %s trained on them, "
             "or after them. For an adapter without their influence, learn again from the last clean version:",
@@ -46,7 +47,12 @@ def forget(
         )
         for command in commands:
             logger.warning("  %s", command)
-    return {"removed": outcome.removed, "exact": not commands, "trained_tasks": outcome.trained, "relearn": commands}
+    return {
+        "removed": outcome.removed,
+        "exact": not outcome.trained,
+        "trained_tasks": outcome.trained,
+        "relearn": commands,
+    }
 
 
 def _read_version(adapter: Adapter, location: str) -> Version:
@@ -89,13 +95,18 @@ def _read_parent(adapter: Adapter, version: Version, given: str | None, near: li
 
 def _relearning(log: list[dict[str, Any]], outcome: Forgotten, near: list[str]) -> list[str]:
     """The commands that repeat each task since the last clean version. Capitals stand for what only the user knows."""
-    first, source = min(outcome.positions), None
+    lineage, tainted = Lineage([log]), [log[position]["fingerprint"] for position in outcome.positions]
+    emptied = {log[position]["fingerprint"] for position in outcome.emptied}
+    clean = next(iter(lineage.entries[tainted[0]]["parents"]), None)
+    source = None
+    if clean:
+        task = lineage.entries[clean]["task"]
+        source = find_ancestor({clean: task}, near) or f"VERSION_OF_TASK_{task}"
     commands: list[str] = []
-    if first:
-        clean = log[first - 1]
-        source = find_ancestor({clean["fingerprint"]: clean["task"]}, near) or f"VERSION_OF_TASK_{clean['task']}"
-    for position, entry in enumerate(log[first:-1], first):
-        data = f"DATA_OF_TASK_{entry['task']}" + ("_WITHOUT_THESE_IMAGES" if position in outcome.positions else "")
+    for entry in log[:-1]:
+        if entry["fingerprint"] in emptied or (clean and lineage.descends(clean, entry["fingerprint"])):
+            continue
+        data = f"DATA_OF_TASK_{entry['task']}_WITHOUT_THESE_IMAGES"  # a folder that grows has them in every later task
         if "calibrated" in entry:
             words = ["calibrate", str(source), data]
         elif edit := entry.get("edit"):
@@ -111,6 +122,7 @@ def _relearning(log: list[dict[str, Any]], outcome: Forgotten, near: list[str]) 
         else:
             words = ["learn", data, *(["--adapter", source] if source else [])]
             words += [f"--{flag}" for flag in ("replace", "unlabeled") if entry.get(flag)]
+            words += ["--rehearse", "OLD_DATA_WITHOUT_THESE_IMAGES"] if "rehearsed" in entry else []
         source = f"relearnt-{len(commands) + 1}"
         commands.append(shlex.join(["nhlora", *words, "--output_dir", source]))
-    return commands
+    return commands if commands or not source else [shlex.join(["cp", "-r", source, "relearnt-1"])]

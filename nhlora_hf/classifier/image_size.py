@@ -20,10 +20,11 @@ from nhlora_hf.learning.feature_cache import FeatureCache
 from nhlora_hf.learning.sensing import encode_sample
 from nhlora_hf.tuner.adapter import Adapter
 
-MAX_CLASSES, MAX_IMAGES = 6, 144  # of the sample on which sizes are compared
+MAX_CLASSES, MAX_IMAGES = 12, 144  # of the sample on which sizes are compared
 MIN_IMAGES = 24
 MAX_UPSCALING = 1.1
 EASY = 0.05  # with fewer held-out errors than this share, no larger size is tried
+BLIND = 0.75  # with this share of the errors of guessing, a still larger size is tried although one has not helped
 STANDARD_ERRORS = 2.0  # by which a larger size must lower the held-out log loss
 BATCH_SIZE = 2
 logger = logging.getLogger("nhlora_hf.classifier.findings")
@@ -51,9 +52,10 @@ def choose_image_size(adapter: Adapter, processor: Any, examples: Examples) -> i
         logger.info("%.0f%% of a sample is misclassified at %d px, so %d px is tried", 100 * errors, side, candidate)
         found, found_errors = _cross_validate(adapter, with_size(processor, candidate), sample)
         gains = losses - found
-        if not gains.mean() > STANDARD_ERRORS * gains.std() / len(gains) ** 0.5:
+        if gains.mean() > STANDARD_ERRORS * gains.std() / len(gains) ** 0.5:
+            side, losses, errors = candidate, found, found_errors
+        elif errors < BLIND * (1 - 1 / len(classes)):
             break
-        side, losses, errors = candidate, found, found_errors
     if side > usual:
         figures = side, usual, 100 * first_errors, 100 * errors, usual
         logger.warning(

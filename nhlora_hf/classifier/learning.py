@@ -94,6 +94,12 @@ def keep_unchanged(adapter: Adapter, processor: Any, output_dir: Path, args: Con
     return entry | {"fingerprint": adapter.config.fingerprint, "held_back": None, "suspects": [], "at_risk": []}
 
 
+def warn_of_calibration(log: list[dict[str, Any]]) -> None:
+    """After a round that trains or adds classes, say that an earlier `calibrate` no longer fits."""
+    if any("calibrated" in entry for entry in log) and (log[-1]["new_classes"] or not log[-1]["head_only"]):
+        logger.warning("the scores were calibrated before this round; run `nhlora calibrate` on the new version again")
+
+
 def check_round(model: PeftModel, task: Task, seed: int, force: bool) -> None:
     """Refuse a round that is probably not what the user meant.
 

@@ -28,6 +28,7 @@ def forget(options: argparse.Namespace) -> None:
         say(f"these classes have no image left, and are gone: {shortlist(gone)}")
     if report["exact"]:
         say("nothing trained on these images or after them, so the statistics are as if they were never learnt")
+    say("the softmax scale and the rejection thresholds were fitted with them; `nhlora calibrate` fits those anew")
     say(f"saved {options.output_dir}: {len(classifier.classes)} classes")
 
 

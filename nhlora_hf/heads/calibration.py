@@ -79,7 +79,7 @@ def _untrained_log_scale(
     scored = []
     for fold in sample.folds(statistics):
         unit = fit(fold).mean()
-        scored.append((head.cosines(fold.features).div_(unit), fold.rows))
+        scored.append(_by_class(head, head.cosines(fold.features).div_(unit), fold.rows))
     return best_log_scale(*scored, lowest=LOWEST_LOG_SCALE)[0] if scored else None
 
 
@@ -126,7 +126,7 @@ def _score_held_out(
     if not scored:
         return
     tops, rows = torch.cat(top_scores), torch.cat([own for _, own in scored])
-    log_scale, _ = best_log_scale(*scored, lowest=LOWEST_LOG_SCALE)
+    log_scale, _ = best_log_scale(*(_by_class(head, *own) for own in scored), lowest=LOWEST_LOG_SCALE)
     if untrained is not None:
         log_scale = torch.minimum(log_scale, (log_scale + untrained) / 2)
     levels = (torch.arange(QUANTILES, device=tops.device) + 0.5) / QUANTILES
@@ -141,6 +141,16 @@ def _score_held_out(
             quantiles[row] = _weighted_quantiles(values[:, None], weights, levels)
         confidence.log_scale[row] = confidence.log_scale[row].lerp(log_scale, count / (held + count))
         confidence.images[row] += count
+
+
+def _by_class(head: Head, scores: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Each class's best score, and each image's class. Another row of its own class is no wrong answer."""
+    if head.members is None:
+        return scores, rows
+    members = head.members.to(scores.device)
+    classes = torch.zeros(scores.shape[1] + 1, dtype=torch.long, device=scores.device)  # the last is for the padding
+    classes[members] = torch.arange(len(members), device=scores.device)[:, None]
+    return F.pad(scores, (0, 1), value=-torch.inf)[:, members].amax(dim=2), classes[rows]
 
 
 def _weighted_quantiles(values: Tensor, row_weights: Tensor, levels: Tensor) -> Tensor:

@@ -112,12 +112,15 @@ class WhitenedHead(Head):
         the true mean and `noise` is the expected squared whitened distance of one new image from it.
         """
         counts = statistics.counts
-        self.gain, self.centre = covariance.gain, statistics.means.mean(dim=0) * (len(counts) > 1)
-        self.basis, rest, variances = _leading_directions(covariance, len(self.basis))
+        self.gain = covariance.gain
+        self.centre = statistics.means.mean(dim=0)
+        if len(counts) == 1:  # a lone class is not centred, or nothing would be left of its mean
+            self.centre = torch.zeros_like(self.centre)
+        self.basis, residual_variance, variances = _leading_directions(covariance, len(self.basis))
 
         means = self.standardise(statistics.means)
-        rows = covariance.solve(means).contiguous()
-        lengths = (rows * means).sum(dim=1).clamp_min(1e-12)  # m'Pm
+        solved = covariance.solve(means).contiguous()  # Pm
+        squared_norms = (solved * means).sum(dim=1).clamp_min(1e-12)  # m'Pm
         # `fitted` is that squared distance for the training images. It is larger for new ones, as in generalised
         # cross-validation, but at most what the ridge alone would give.
         fitted = _fitted_dimensions(covariance, variances, int(statistics.freedom))
@@ -125,12 +128,13 @@ class WhitenedHead(Head):
         noise = min(fitted / max(1 - fitted / max(float(statistics.freedom), 1), 1e-6), most)
         # Sampling noise inflates the norm of a small class's mean, which would lower its cosines against those of
         # large classes. `signals` are the squared norms without the noise, and `signal` is their average.
-        signals = (lengths - noise / counts).clamp_min(0.05 * lengths)
+        signals = (squared_norms - noise / counts).clamp_min(0.05 * squared_norms)
         signal = (signals * counts).sum() / counts.sum()
-        norms = (lengths * signal / (signal + noise / counts)).sqrt()
-        self.weight = rows * rest**0.5 / norms[:, None]  # `whiten` is too large by the same sqrt(rest)
+        norms = (squared_norms * signal / (signal + noise / counts)).sqrt()
+        self.weight = solved * residual_variance**0.5 / norms[:, None]  # the root undoes the scale of `whiten`
         if self.distance is not None:
-            self.distance.fit(means, rows, covariance, norms, rest)
+            self.distance.fit(means, solved, covariance, norms, residual_variance)
+        # A new image has the product `signals` with its own mean, and about the squared norm `signal + noise`.
         return (signals * signal).sqrt() / (norms * (signal + noise).sqrt())
 
 
@@ -150,17 +154,17 @@ def _leading_directions(covariance: Covariance, rank: int) -> tuple[Tensor, floa
     """The leading eigenvectors of the covariance, by randomised subspace iteration.
 
     Returns:
-        The basis [rank, D] for `whiten`, which shrinks the variance along each eigenvector to `rest`; `rest`, the mean
-        variance of all other directions plus the ridge; and the eigenvalues [rank], in rising order.
+        The basis [rank, D] for `whiten`, which shrinks the variance along each eigenvector to the residual one; that
+        residual variance, the mean of all other directions plus the ridge; and the eigenvalues [rank], rising.
     """
     gain, ridge = covariance.gain, covariance.ridge
     space = torch.randn(len(gain), rank, generator=torch.Generator().manual_seed(0)).to(off_mps(gain))
     for _ in range(3):
         space = torch.linalg.qr(covariance.times(space.T).T + ridge * space).Q
     variances, directions = torch.linalg.eigh(covariance.times(space.T) @ space)
-    rest = max(covariance.total - float(variances.sum()), 0.0) / max(len(gain) - rank, 1) + ridge
-    kept = (rest / (variances.clamp_min(0) + ridge)).sqrt().clamp_max(1)
-    return ((space @ directions) * (1 - kept).sqrt()).T.contiguous().to(gain.device), rest, variances
+    residual_variance = max(covariance.total - float(variances.sum()), 0.0) / max(len(gain) - rank, 1) + ridge
+    kept = (residual_variance / (variances.clamp_min(0) + ridge)).sqrt().clamp_max(1)
+    return ((space @ directions) * (1 - kept).sqrt()).T.contiguous().to(gain.device), residual_variance, variances
 
 
 def _fitted_dimensions(covariance: Covariance, variances: Tensor, freedom: int) -> float:

@@ -23,6 +23,7 @@ MIN_IMAGES = 5  # in a part, with copies counted once
 MAX_IMAGES = 256  # of a class, that are clustered
 GAIN = 0.8  # parts must cut the mean squared leave-one-out distance to this share of what it was
 COST_OF_A_PART = 1.02
+OUTLIERS = 3  # clusters beside the parts, for stray images
 
 
 def find_parts(
@@ -73,21 +74,19 @@ def _clusters(points: Tensor, is_new: bool, most: int) -> list[Tensor] | None:
     if len(images) < MIN_IMAGES * (1 + is_new):
         return None
     before = (images - mean).square().sum(dim=1) * (_held_out(len(images)) if is_new else 1)
-    counts = range(1 + is_new, min(most, len(images) // MIN_IMAGES) + 1)
-    best, lowest = None, float("inf")
+    least, best, lowest = 1 + is_new, None, float("inf")
     tree = linkage(images.numpy(), "ward")
-    for count in counts:
-        members = F.one_hot(torch.from_numpy(fcluster(tree, count, "maxclust")).long() - 1).bool().T
-        if members.sum(dim=1).min() < MIN_IMAGES:
-            break
+    for count in range(least, min(most + OUTLIERS, len(images)) + 1):
         parts, after = [], before.clone()
-        for own in members:
+        for own in F.one_hot(torch.from_numpy(fcluster(tree, count, "maxclust")).long() - 1).bool().T:
+            if own.sum() < MIN_IMAGES:
+                continue
             distances = (images[own] - images[own].mean(dim=0)).square().sum(dim=1) * _held_out(int(own.sum()))
             if is_new or distances.sum() < GAIN * before[own].sum():  # or else these images join the stored mean
                 parts.append(own.nonzero().flatten())
                 after[own] = distances
-        cost = float(after.sum()) * COST_OF_A_PART**count
-        if after.sum() < GAIN * before.sum() and cost < lowest:
+        cost = float(after.sum()) * COST_OF_A_PART ** len(parts)
+        if least <= len(parts) <= most and after.sum() < GAIN * before.sum() and cost < lowest:
             best, lowest = parts, cost
     return best
 

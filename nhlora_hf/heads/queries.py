@@ -7,11 +7,10 @@ learnt before the slot have no statistics there, so a slot only reorders the cla
     blend = (1 - share) * cosines + share * the slot's scores
     cosines = blend - max(blend) + max(cosines),    over the slot's classes
 
-Its best class thus competes with the other classes exactly as before.
+Its best row thus keeps the cosine with which it competes against the other classes.
 
 References:
     Ilse, Tomczak and Welling, 2018. Attention-based Deep Multiple Instance Learning.
-    Tu, Mai and Chao, 2023. Visual Query Tuning, which adds such tokens to a frozen ViT.
 """
 
 from collections.abc import Sequence
@@ -28,6 +27,8 @@ MIN_IMAGES = 5  # that a slot must have seen of a class in order to score it
 MIN_SHARE = 0.5  # of the class's images, as later ones are often its hard cases
 STRENGTH = 0.35  # the weight of a slot that separates its classes as well as the head's best vector does
 MAX_ADVANTAGE = 1.5
+BELOW_ANY = -1e4  # score; an infinite one would make NaN in a slot that scores no row
+LEAST_SIGNAL = 0.05  # the share of a mean's squared norm that is never put down to sampling noise
 MAX_CLASSES = 256  # that are compared with each other
 STEPS = 100
 BATCH_SIZE = 16
@@ -72,7 +73,9 @@ class QuerySlot(nn.Module):
         scores = F.linear(pooled, self.weight.float(), self.bias.float())
         blend = cosines + self.share.float() * (scores - cosines)
         is_scored = self.scored > 0
-        best, best_blend = (torch.where(is_scored, own, -1e4).amax(dim=1, keepdim=True) for own in (cosines, blend))
+        best, best_blend = (
+            torch.where(is_scored, own, BELOW_ANY).amax(dim=1, keepdim=True) for own in (cosines, blend)
+        )
         return torch.where(is_scored, blend - best_blend + best, cosines)
 
     def keep_rows(self, rows: Tensor, more: int = 0) -> None:
@@ -96,9 +99,9 @@ def train_query(inputs: Tensor, labels: Tensor) -> Tensor:
     scale = (some - centre).square().mean().clamp_min(1e-12).rsqrt()
     direction = torch.zeros(width, device=device, requires_grad=True)
     prior = torch.ones(2, device=device, requires_grad=True)
-    rows = torch.zeros(int(labels.max()) + 1, width, device=device, requires_grad=True)
+    classifier = torch.zeros(int(labels.max()) + 1, width, device=device, requires_grad=True)
     groups: list[dict[str, Any]] = [
-        {"params": [direction, rows]},
+        {"params": [direction, classifier]},
         {"params": [prior], "lr": PRIOR_RATE, "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, lr=LEARNING_RATE, weight_decay=WEIGHT_DECAY)
@@ -107,16 +110,16 @@ def train_query(inputs: Tensor, labels: Tensor) -> Tensor:
             batch = torch.randint(len(labels), (BATCH_SIZE,), generator=generator)
             pooled = attend(inputs[batch].to(device).float(), torch.cat([direction * scale, prior]))
             kept = (torch.rand(pooled.shape, generator=generator) >= DROPOUT).to(pooled) / (1 - DROPOUT)
-            logits = ((pooled - centre) * scale * kept) @ rows.T
+            logits = ((pooled - centre) * scale * kept) @ classifier.T
             optimizer.zero_grad()
             F.cross_entropy(logits, labels[batch], label_smoothing=LABEL_SMOOTHING).backward()
             optimizer.step()
     return torch.cat([direction * scale, prior]).detach()
 
 
-def scored_rows(own: ClassStatistics, counts: Tensor) -> Tensor:
+def scored_rows(seen: ClassStatistics, counts: Tensor) -> Tensor:
     """The rows that a slot with these statistics scores. `counts` are the head's. Empty if there would be one."""
-    rows = ((own.counts >= MIN_IMAGES) & (own.counts >= MIN_SHARE * counts)).nonzero().flatten()
+    rows = ((seen.counts >= MIN_IMAGES) & (seen.counts >= MIN_SHARE * counts)).nonzero().flatten()
     return rows if len(rows) > 1 else rows[:0]
 
 
@@ -127,7 +130,7 @@ def fit_slots(
     head: Any,
     units: Tensor,
 ) -> list[float]:
-    """Fit each slot's LDA and share. Returns each slot's weight, where the head's is 1.
+    """Fit each slot's LDA and share. Returns each slot's influence, where the head's is 1.
 
     Args:
         slots: Oldest first.
@@ -137,28 +140,30 @@ def fit_slots(
         units: [rows]: the cosine that it expects for an image of each class.
     """
     settings = head.settings
-    weights: list[float] = []
-    for slot, own in zip(slots, pooled, strict=True):
-        slot.weight, slot.bias, slot.scored = (torch.zeros_like(like) for like in (own.means, own.counts, own.counts))
-        rows = scored_rows(own, statistics.counts)
-        weight = 0.0
+    influences: list[float] = []
+    for slot, seen in zip(slots, pooled, strict=True):
+        slot.weight, slot.bias, slot.scored = (
+            torch.zeros_like(like) for like in (seen.means, seen.counts, seen.counts)
+        )
+        rows = scored_rows(seen, statistics.counts)
+        influence = 0.0
         if len(rows):
-            lda = discriminant(own.part(rows, slice(None)), settings.shrinkage)
+            lda = discriminant(seen.part(rows, slice(None)), settings.shrinkage)
             rival = max(separations(statistics, settings.width, settings.shrinkage, rows))
-            weight = STRENGTH * min(lda.separation / max(rival, 1e-12), MAX_ADVANTAGE)
+            influence = STRENGTH * min(lda.separation / max(rival, 1e-12), MAX_ADVANTAGE)
 
             # Scale the scores so that an image's own class leads the others by as much as it does in the head.
             some = rows[:MAX_CLASSES]
             cosines = head.cosines(statistics.means[some])[:, some]
             lead = (1 - cosines.mean(dim=1) / cosines.diagonal().clamp_min(1e-6)) * units[some]
-            signal = (lda.lengths - lda.noise / own.counts[rows]).clamp_min(0.05 * lda.lengths)
+            signal = (lda.lengths - lda.noise / seen.counts[rows]).clamp_min(LEAST_SIGNAL * lda.lengths)
             own_lead = (signal / lda.lengths.sqrt()).mean()
             slot.weight[rows] = lda.rows / lda.lengths.sqrt()[:, None] * (lead.mean().clamp_min(0) / own_lead)
             slot.bias[rows] = -slot.weight[rows] @ lda.centre
             slot.scored[rows] = 1.0
         # The slots apply one after another, so these shares make a weighted mean of the head and the slots so far.
-        overlaps = [float(other.scored[rows].sum()) / max(len(rows), 1) for other in slots[: len(weights)]]
-        earlier = sum(other * overlap for other, overlap in zip(weights, overlaps, strict=True))
-        slot.share = torch.full_like(slot.share, weight / (1 + earlier + weight))
-        weights.append(weight)
-    return weights
+        overlaps = [float(other.scored[rows].sum()) / max(len(rows), 1) for other in slots[: len(influences)]]
+        earlier = sum(other * overlap for other, overlap in zip(influences, overlaps, strict=True))
+        slot.share = torch.full_like(slot.share, influence / (1 + earlier + influence))
+        influences.append(influence)
+    return influences

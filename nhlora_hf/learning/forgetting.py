@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nhlora_hf.data.examples import Examples
-from nhlora_hf.errors import NHLoraError, require
+from nhlora_hf.errors import NHLoraError, require, shortlist
 from nhlora_hf.heads.statistics import ClassStatistics
 from nhlora_hf.learning.editing import commit_change, refit_head
 from nhlora_hf.learning.index import image_keys
@@ -16,7 +16,6 @@ from nhlora_hf.learning.removal import Reader, drop_empty_rows, mark_removed, tr
 from nhlora_hf.learning.state import LearningState, read_state
 from nhlora_hf.tuner.adapter import Adapter
 
-NO_INDEX = "Images that were learnt by version 0.1.0, or as finished pixel values, have no digest"
 logger = logging.getLogger(__name__)
 
 
@@ -41,11 +40,13 @@ class Forgotten:
     Attributes:
         removed: How many images each class lost.
         positions: The positions in the log of the tasks that had learnt them.
+        emptied: Those of them that have no image left.
         trained: The tasks whose weights cannot be taken back: they trained on the images, or changed their features.
     """
 
     removed: dict[str, int]
     positions: list[int]
+    emptied: list[int]
     trained: list[int]
 
 
@@ -53,9 +54,13 @@ def forget_images(adapter: Adapter, examples: Examples, read: Reader) -> Forgott
     """Take out those of the images that were learnt, from whichever class holds them."""
     state = read_state(adapter)
     entries = (state.index.live & torch.isin(state.index.digests, image_keys(examples))).nonzero().flatten()
-    require(
-        len(entries), f"the adapter holds none of these {len(examples)} images. {NO_INDEX}, so they cannot be found"
-    )
+    require(len(entries), f"the adapter holds none of these {len(examples)} images{_without_digests(state)}")
+    absent = (state.index.find(image_keys(examples)) < 0).nonzero().flatten().tolist()
+    if absent:
+        names = shortlist([examples.name(index) for index in absent], 5)
+        logger.warning(
+            "the adapter does not hold %d of these images: %s%s", len(absent), names, _without_digests(state)
+        )
     queries = _training_tasks(adapter, state, entries)
     return _finish(adapter, state, entries, withdraw(adapter, state, examples, read), queries)
 
@@ -69,7 +74,9 @@ def forget_version(
     is_added = theirs.tasks == position
     moved = is_added & torch.isin(theirs.digests, theirs.digests[theirs.gone == position])
     added = theirs[is_added & ~moved]
-    require(len(added), f"{version.name} added no image that can be taken out. {NO_INDEX}")
+    unindexed = entry["images"] and not (entry.get("indexed") or entry.get("unlabeled") or "combined" in entry)
+    cause = "kept no digests of its images, so they cannot be taken out" if unindexed else "added no image to a class"
+    require(len(added), f"{version.name} {cause}")
     entries = (index.live & torch.isin(index.digests, added.digests)).nonzero().flatten()
     require(len(entries), f"the images that {version.name} added have been taken out already")
     if moved.any() and not entry.get("replace"):
@@ -94,6 +101,8 @@ def forget_version(
         obstacle = "it also relabelled or replaced images"
     elif entry["head_only"] is None and parent and (added.rows < len(parent.state.statistics.counts)).any():
         obstacle = "it trained the adapters and added to known classes"
+    elif _features_moved(state, task) and _keeps_images(state, entries):
+        obstacle = "the adapters have trained since, and its classes have other images too"
     if obstacle:
         raise NHLoraError(
             f"what {version.name} added cannot be told from the two versions alone, because {obstacle}. Give its "
@@ -108,13 +117,31 @@ def forget_version(
     kept = []
     for number, slot in enumerate(adapter.head.query_slots):
         holds_them, after = bool(index.in_slot(number)[entries].any()), version.slot_statistics(slot.query)
-        if holds_them and after:
-            before = parent.slot_statistics(slot.query) if parent else None
+        before = parent.slot_statistics(slot.query) if parent else None
+        # A slot that this version or a later one added cannot be told apart from the images, so it goes with them.
+        if holds_them and after and before:
             _subtract(state.queries[number], after, before, pairs, with_scatter=True)
-        if after or not holds_them:
+        if (after and before) or not holds_them:
             kept.append(number)
     keep_query_slots(adapter, state, kept)
     return _finish(adapter, state, entries, mark_removed(adapter, state, entries), queries)
+
+
+def _without_digests(state: LearningState) -> str:
+    """The end of a message, if some learnt images cannot be recognised."""
+    count = round(float(state.statistics.counts.sum())) - int(state.index.live.sum())
+    return f". It has no digests of {count} of its images, which therefore cannot be found" if count else ""
+
+
+def _features_moved(state: LearningState, task: int) -> bool:
+    """Whether a later task than the one at this position of the log has trained the adapters."""
+    return any(entry is not state.log[task] for entry in training_since(state.log, [task]))
+
+
+def _keeps_images(state: LearningState, entries: Tensor) -> bool:
+    """Whether a row that loses these entries of the index has other images."""
+    rows, lost = state.index.rows[entries].long().unique(return_counts=True)
+    return bool((state.statistics.counts.cpu()[rows] > lost + 0.5).any())
 
 
 def _subtract(
@@ -145,10 +172,14 @@ def _finish(
     adapter: Adapter, state: LearningState, entries: Tensor, removed: dict[str, int], queries: list[tuple[Tensor, int]]
 ) -> Forgotten:
     require(state.statistics.counts.any(), "no image would be left; learn a new adapter instead")
-    positions = state.index.tasks[entries].unique().tolist()
+    # An image may have been learnt before too, under another label.
+    positions = state.index.tasks[torch.isin(state.index.digests, state.index.digests[entries])].unique().tolist()
     trained = {entry["task"] for entry in training_since(state.log, positions)}
+    if adapter.head.trains_rows:  # such rows are not fitted from the statistics
+        trained |= {state.log[position]["task"] for position in positions}
     trained |= {task for query, task in queries if any(query.equal(slot.query) for slot in adapter.head.query_slots)}
     changes = {"removed": removed} | drop_empty_rows(adapter, state)
     refit_head(adapter, state)
     commit_change(adapter, state, "images forgotten", changes)
-    return Forgotten(removed, positions, sorted(trained))
+    emptied = [position for position in positions if not (state.index.live & (state.index.tasks == position)).any()]
+    return Forgotten(removed, positions, emptied, sorted(trained))

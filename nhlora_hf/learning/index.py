@@ -112,11 +112,17 @@ class ImageIndex:
         """For each image, whether it was once taken out of the class that it now comes under."""
         return torch.isin(digests ^ labels.long(), self.pairs()[~self.live])
 
-    def add(self, digests: Tensor, labels: Tensor, rows: Tensor, task: int, slots: int) -> None:
-        """Record images that `task` has learnt, and that the first `slots` query slots hold."""
-        same = [torch.full_like(labels, value) for value in (task, LIVE, 2**slots - 1)]
-        new = type(self)(digests, labels, rows.cpu().int(), same[0], same[1], same[2].short())
+    def add(self, digests: Tensor, labels: Tensor, rows: Tensor, task: int, slots: Tensor) -> None:
+        """Record images that `task` has learnt. `slots` [query slots, images] says which slots hold each."""
+        bits = (slots.cpu().long() << torch.arange(len(slots))[:, None]).sum(dim=0).short()
+        new = type(self)(
+            digests, labels, rows.cpu().int(), torch.full_like(labels, task), torch.full_like(labels, LIVE), bits
+        )
         vars(self).update(vars(self.joined([self, new])))
+
+    def put_in_slots(self, count: int) -> None:
+        """Record that each of `count` query slots holds every live image."""
+        self.slots[self.live] = 2**count - 1
 
     def mark_gone(self, entries: Tensor, task: int) -> None:
         self.rows[entries] = -1

@@ -4,14 +4,14 @@ import torch
 from torch import Tensor
 
 from nhlora_hf.distributed import on_main_process
-from nhlora_hf.heads.queries import QuerySlot, attend, fit_slots, scored_rows, train_query
+from nhlora_hf.heads.queries import MIN_IMAGES, QuerySlot, attend, fit_slots, scored_rows, train_query
 from nhlora_hf.heads.statistics import ClassStatistics
 from nhlora_hf.learning.feature_cache import FeatureCache
 from nhlora_hf.learning.sensing import TaskSummary
 from nhlora_hf.learning.state import LearningState
 from nhlora_hf.tuner.adapter import Adapter
 
-MAX_EXPOSURE = 0.1  # of a slot's classes to a task's training, past which its statistics are out of date
+MAX_EXPOSURE = 0.25  # of any of a slot's classes to a task's training, past which its statistics are out of date
 BATCH_SIZE = 64
 
 
@@ -35,10 +35,20 @@ def open_query_slot(adapter: Adapter, state: LearningState, cache: FeatureCache,
         weights = fit_query_slots(adapter, state)
         weakest = min(range(len(weights)), key=lambda n: weights[n] * float(adapter.head.query_slots[n].scored.sum()))
         keep_query_slots(adapter, state, [number for number in range(len(weights)) if number != weakest])
-        del summary.queried[weakest]
+        del summary.query_statistics[weakest]
     adapter.head.queries.append(slot)
     state.queries.append(ClassStatistics.empty(rows, width, adapter.device))
-    summary.queried.append(seen)
+    summary.query_statistics.append(seen)
+
+
+def slot_labels(state: LearningState, cache: FeatureCache, rows: Tensor) -> Tensor:
+    """[query slots, task classes]: whether each slot is to take the task's images of each class.
+
+    Of an older class, a slot does not take so few that their mean would be little more than one image's features.
+    """
+    images = cache.labels.bincount(minlength=len(rows)).to(rows.device)
+    held = torch.stack([own.counts[rows] for own in (state.statistics, *state.queries)])
+    return (held[1:] + images >= MIN_IMAGES) | (held[1:] == held[0])
 
 
 def fit_query_slots(adapter: Adapter, state: LearningState) -> list[float]:
@@ -64,6 +74,6 @@ def drop_stale_query_slots(adapter: Adapter, state: LearningState, exposure: Ten
         exposure: [rows]: the share of the change that reaches each class.
     """
     scored = [scored_rows(own, state.statistics.counts) for own in state.queries]
-    kept = [number for number, rows in enumerate(scored) if len(rows) and exposure[rows].mean() <= MAX_EXPOSURE]
+    kept = [number for number, rows in enumerate(scored) if len(rows) and exposure[rows].max() <= MAX_EXPOSURE]
     keep_query_slots(adapter, state, kept)
     return kept

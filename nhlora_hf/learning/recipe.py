@@ -12,6 +12,8 @@ from nhlora_hf.learning.interface import ContinualMethod
 from nhlora_hf.learning.training_items import CropAndTurn
 
 FULL_EPOCHS = 8
+BATCH_SIZE = 16
+LARGE_PIXELS = 518**2  # past this, a batch gets fewer images, so that training needs no more memory
 TURNED_IMAGES, TURNED_CLASSES = 32, 8
 UPRIGHT = 0.08  # the share of a turn's effect that a class's images have in common, past which they have a way up
 
@@ -35,9 +37,10 @@ class Schedule:
     max_grad_norm: float = 0.0
 
 
-def hard_schedule(epochs: int, learning_rate: float = 1e-3) -> dict[str, float]:
-    """Small batches, since a round of few images has few steps to give."""
-    steps = {"per_device_train_batch_size": 16, "warmup_steps": 0.1, "max_grad_norm": 1.0}
+def hard_schedule(epochs: int, learning_rate: float = 1e-3, pixels: int = 1) -> dict[str, float]:
+    """Small batches, since a round of few images has few steps to give. Images of many `pixels` get smaller ones."""
+    batch_size = min(max(BATCH_SIZE * LARGE_PIXELS // pixels, 2), BATCH_SIZE)
+    steps = {"per_device_train_batch_size": batch_size, "warmup_steps": 0.1, "max_grad_norm": 1.0}
     return {"num_train_epochs": epochs, "learning_rate": learning_rate} | steps
 
 

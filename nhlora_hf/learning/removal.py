@@ -15,7 +15,7 @@ from nhlora_hf.learning.editing import keep_rows
 from nhlora_hf.learning.feature_cache import FeatureCache
 from nhlora_hf.learning.index import image_keys, label_keys
 from nhlora_hf.learning.query_slots import keep_query_slots
-from nhlora_hf.learning.sensing import encode_sample
+from nhlora_hf.learning.sensing import Sample, encode_sample
 from nhlora_hf.learning.state import LearningState
 from nhlora_hf.tuner.adapter import Adapter
 
@@ -46,12 +46,17 @@ def withdraw(adapter: Adapter, state: LearningState, examples: Examples, read: R
     entries = (index.live & torch.isin(index.digests, torch.tensor(list(places)))).nonzero().flatten()
     cache = read(examples.select(places[key] for key in index.digests[entries].tolist()))
     for part in torch.arange(len(entries)).split(CHUNK):
-        sample, rows = encode_sample(adapter, cache, part), index.rows[entries[part]].long().to(adapter.device)
-        state.statistics.remove(sample.features, rows)
-        for slot, statistics in enumerate(state.queries):
-            held = index.in_slot(slot)[entries[part]].to(adapter.device)
-            statistics.remove(sample.attended[held, slot], rows[held])
+        subtract(state, entries[part], encode_sample(adapter, cache, part))
     return mark_removed(adapter, state, entries)
+
+
+def subtract(state: LearningState, entries: Tensor, sample: Sample) -> None:
+    """Take entries of the index, whose images are those of `sample`, out of the head's and the slots' statistics."""
+    rows = state.index.rows[entries].long().to(sample.features.device)
+    state.statistics.remove(sample.features, rows)
+    for slot, statistics in enumerate(state.queries):
+        held = state.index[entries].in_slot(slot).to(rows.device)
+        statistics.remove(sample.attended[held, slot], rows[held])
 
 
 def mark_removed(adapter: Adapter, state: LearningState, entries: Tensor) -> dict[str, int]:

@@ -61,18 +61,24 @@ class TaskSummary:
     classes: NewClasses
     routing: list[Tensor]  # for each block, [task classes, slots]: each class's mean routing
     inputs: list[InputStatistics]  # for each block
-    queried: list[ClassStatistics]  # for each query slot, of the task's classes
+    query_statistics: list[ClassStatistics]  # for each query slot, of the task's classes
     outputs: Tensor | None  # [images, 1 + retention layers, d], for a teacher
     patches: tuple[Tensor, Tensor] | None  # some images' indices and their `query_inputs`, on the CPU
 
 
 def summarise_task(
-    adapter: Adapter, cache: FeatureCache, rows: Tensor, keep_outputs: bool = False, keep_patches: bool = False
+    adapter: Adapter,
+    cache: FeatureCache,
+    rows: Tensor,
+    slot_labels: Tensor | None = None,
+    keep_outputs: bool = False,
+    keep_patches: bool = False,
 ) -> TaskSummary:
+    """One pass over the images. `slot_labels` [query slots, task classes] says which of them each slot takes."""
     banks, width, device = adapter.banks, adapter.backbone.width, adapter.device
     routing = [torch.zeros(len(rows), len(bank.ranks), device=device) for bank in banks]
     inputs = InputSums(len(rows), len(banks), width, device)
-    queried = [ClassStatistics.empty(len(rows), width, device) for _ in adapter.head.queries]
+    query_statistics = [ClassStatistics.empty(len(rows), width, device) for _ in adapter.head.queries]
     layers = 1 + max(len(set(adapter.config.retention_layers or [])), 1)
     outputs = torch.zeros(len(cache), layers, width, device=device) if keep_outputs else None
     patches = _PatchSample(adapter, cache) if keep_patches else None
@@ -84,23 +90,24 @@ def summarise_task(
             sums.index_add_(0, batch.labels, bank.routes.weights(pooled))
         if outputs is not None:
             outputs[batch.positions] = torch.cat([encoding.token[:, None], encoding.retained], dim=1)
-        if queried or patches:
+        if query_statistics or patches:
             tokens = adapter.query_inputs(encoding, batch.height)
-            if queried:
-                for statistics, attended in zip(queried, adapter.head.attend(tokens).unbind(dim=1), strict=True):
-                    statistics.add(attended, batch.labels)
+            if query_statistics:
+                for slot, attended in enumerate(adapter.head.attend(tokens).unbind(dim=1)):
+                    taken = slice(None) if slot_labels is None else slot_labels[slot, batch.labels]
+                    query_statistics[slot].add(attended[taken], batch.labels[taken])
             if patches:
                 patches.add(tokens, batch.positions)
         return adapter.features(batch, encoding)
 
     new = collect_classes(cache, rows, adapter.head.settings.features, features_of)
     inputs.reduce()
-    for statistics in queried:
+    for statistics in query_statistics:
         statistics.reduce()
     sum_over_processes(*(sums for sums in [*routing, outputs] if sums is not None and sums.numel()))
     routing = [sums / new.statistics.counts[:, None] for sums in routing]
     return TaskSummary(
-        new, routing, inputs.input_statistics(), queried, outputs, patches.gathered() if patches else None
+        new, routing, inputs.input_statistics(), query_statistics, outputs, patches.gathered() if patches else None
     )
 
 

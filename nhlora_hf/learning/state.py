@@ -34,7 +34,7 @@ CONFIDENCE_KEYS = {
     "confidence.distances": "distances",
 }
 BLOCK_KEYS = ("block.{}.sizes", "block.{}.spreads", "block.{}.routing", "block.{}.core_images")
-QUERY_PREFIX = "query.{}."  # before the keys of a query slot's statistics, whose scatter is stored whole
+QUERY_PREFIX = "query.{}."  # before the fields of a query slot's statistics
 PLANNER_PREFIXES = ("history.", "planner.")
 STRIP = 64
 
@@ -93,19 +93,19 @@ def read_state(adapter: Adapter) -> LearningState:
     state, saved = _blank(adapter), adapter.state
     if not saved.log:
         return state
-    blank, side = _tensors(adapter, state), len(state.statistics.scatter)
+    blank = _tensors(adapter, state)
+    sides = {key: len(blank[key]) for key in _scatter_keys(state)}
     stored = {key: blank[key] for key in ("moments.discounted", "confidence.distances")} | saved.tensors  # for format 1
-    if stored.get(SCATTER_KEY, torch.zeros(0)).shape == (side, side):
+    if stored.get(SCATTER_KEY, torch.zeros(0)).shape == blank[SCATTER_KEY].shape:
         stored[SCATTER_KEY] = _triangle(stored[SCATTER_KEY])
     planner = {
         key: stored.pop(key).to(adapter.device, copy=True) for key in list(stored) if key.startswith(PLANNER_PREFIXES)
     }
     stored = {key: tensor for key, tensor in stored.items() if not key.startswith(PREFIX)}
-    require_shapes(
-        stored, {key: tensor.shape for key, tensor in blank.items()} | {SCATTER_KEY: (side * (side + 1) // 2,)}
-    )
-    scatter = _symmetric(stored.pop(SCATTER_KEY), side).to(adapter.device)
-    stored = {key: tensor.to(adapter.device, copy=True) for key, tensor in stored.items()} | {SCATTER_KEY: scatter}
+    triangles = {key: (side * (side + 1) // 2,) for key, side in sides.items()}
+    require_shapes(stored, {key: tensor.shape for key, tensor in blank.items()} | triangles)
+    scatters = {key: _symmetric(stored.pop(key), side).to(adapter.device) for key, side in sides.items()}
+    stored = {key: tensor.to(adapter.device, copy=True) for key, tensor in stored.items()} | scatters
     return LearningState(
         ClassStatistics(**{name: stored[key] for key, name in STATISTICS_KEYS.items()}),
         Confidence(**{name: stored[key] for key, name in CONFIDENCE_KEYS.items()}),
@@ -148,7 +148,12 @@ def class_counts(adapter: Adapter) -> dict[str, int]:
 
 def commit_state(adapter: Adapter, state: LearningState) -> None:
     tensors = {key: tensor.detach().cpu().contiguous() for key, tensor in _tensors(adapter, state).items()}
-    adapter.commit(tensors | state.index.tensors() | {SCATTER_KEY: _triangle(tensors[SCATTER_KEY])}, state.log)
+    triangles = {key: _triangle(tensors[key]) for key in _scatter_keys(state)}
+    adapter.commit(tensors | triangles | state.index.tensors(), state.log)
+
+
+def _scatter_keys(state: LearningState) -> list[str]:
+    return [SCATTER_KEY, *(f"{QUERY_PREFIX.format(slot)}scatter" for slot in range(len(state.queries)))]
 
 
 def _blank(adapter: Adapter) -> LearningState:

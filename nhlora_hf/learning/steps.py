@@ -4,7 +4,7 @@ begin_task   sense, plan, grow
              train (the optimizer's steps, on `objective.task_losses`)
 end_task     consolidate, add a query slot, update the class statistics, fit the head
 
-The adapter's stored state changes only in the last line of `end_task`.
+The continual state changes only in the last line of `end_task`. If a step fails, `open_task.py` restores the weights.
 """
 
 import copy
@@ -40,7 +40,13 @@ from nhlora_hf.learning.objective import (
 from nhlora_hf.learning.parts import split_classes
 from nhlora_hf.learning.plan import Sensed
 from nhlora_hf.learning.planners import PLANNERS
-from nhlora_hf.learning.query_slots import drop_stale_query_slots, fit_query_slots, keep_query_slots, open_query_slot
+from nhlora_hf.learning.query_slots import (
+    drop_stale_query_slots,
+    fit_query_slots,
+    keep_query_slots,
+    open_query_slot,
+    slot_labels,
+)
 from nhlora_hf.learning.recipe import choose_augmentation
 from nhlora_hf.learning.rehearsal import begin_rehearsal, check_rehearsal, has_all_images, mix_in, renewal_cache
 from nhlora_hf.learning.removal import withdraw_relabelled
@@ -64,7 +70,7 @@ def begin_task(adapter: Any, task: Task, settings: TaskSettings) -> NHLoraTask:
             bank.redraw()
 
     # Sense: one pass over the images, with the adapter as it stands.
-    sensed, changes = _sense(adapter, state, task, settings, planner.may_add_query())
+    sensed, changes = _admit_and_measure(adapter, state, task, settings, planner.may_add_query())
     cache, summary = sensed.cache, sensed.summary
 
     # Plan: an action and a rank for each block, and a training schedule.
@@ -121,48 +127,50 @@ def end_task(adapter: Adapter, current: NHLoraTask, entry: dict[str, Any]) -> No
     untrained = _before_training(adapter, current)
 
     # Consolidate: drop unused ranks, damp, place the router's keys, then merge and prune slots.
-    final, exposures, entry["consolidation"] = _consolidate(adapter, current)
+    summary, exposures, entry["consolidation"] = _consolidate(adapter, current)
     cache = current.cache
 
     # Bring the old classes' statistics up to date: afresh from their images, or else as the features moved.
     if current.plan.renews:
-        cache, final = _renew(adapter, current)
+        cache, summary = _renew(adapter, current)
     elif current.plan.trains:
         exposure = torch.stack(exposures).mean(dim=0)  # the share of the change that reaches each class
-        current.structure.observe_drift(_follow_drift(adapter, current, final, exposure))
-        final.queried = [final.queried[slot] for slot in drop_stale_query_slots(adapter, state, exposure)]
+        current.structure.observe_drift(_follow_drift(adapter, current, summary, exposure))
+        summary.query_statistics = [
+            summary.query_statistics[slot] for slot in drop_stale_query_slots(adapter, state, exposure)
+        ]
 
     if current.plan.adds_query:
-        open_query_slot(adapter, state, cache, final)
+        open_query_slot(adapter, state, cache, summary)
 
     # Add the task's classes to the statistics, and fit the head to all classes.
     if task.unlabeled:
-        discount_shift(adapter, state, final.classes)
+        discount_shift(adapter, state, summary.classes)
     else:
         trained_rows = current.objective.rows[: len(current.rows)] if current.trains else None
-        _add_classes_and_fit_head(adapter, state, final, current.head_only, trained_rows, untrained)
-        entry["indexed"] = _index_images(state, current.cache, current.rows, len(state.log))
+        _add_classes_and_fit_head(adapter, state, summary, current.head_only, trained_rows, untrained)
+        entry["indexed"] = _index_images(state, current.cache, current.rows, summary, len(state.log))
     if current.plan.renews:
-        state.index.slots[state.index.live] = 2 ** len(state.queries) - 1
+        state.index.put_in_slots(len(state.queries))
 
+    if any(weight.dtype == torch.bfloat16 for weight in adapter.backbone.blocks.parameters()):
+        entry["bfloat16"] = True
     adapter.advance()
-    state.log.append(entry | _record(current) | {"slots": _slot_records(adapter, state, final)})
+    state.log.append(entry | _record(current) | {"slots": _slot_records(adapter, state, summary)})
     commit_state(adapter, state)
 
 
 def absorb(adapter: Adapter, cache: FeatureCache, note: dict[str, Any]) -> None:
     """Add more images of the last task's classes to the head, without training. `note` joins its log entry."""
     state = read_state(adapter)
-    rows = assign_rows(adapter, cache)
-    _add_classes_and_fit_head(
-        adapter, state, summarise_task(adapter, cache, rows), state.log[-1]["head_only"], None, None
-    )
-    _index_images(state, cache, rows, len(state.log) - 1)
+    summary = _summarise(adapter, state, cache, assign_rows(adapter, cache))
+    _add_classes_and_fit_head(adapter, state, summary, state.log[-1]["head_only"], None, None)
+    _index_images(state, cache, summary.classes.rows, summary, len(state.log) - 1)
     state.log[-1] = state.log[-1] | note | {"images": state.log[-1]["images"] + len(cache)}
     commit_state(adapter, state)
 
 
-def _sense(
+def _admit_and_measure(
     adapter: Adapter, state: LearningState, task: Task, settings: TaskSettings, may_add_query: bool
 ) -> tuple[Sensed, dict[str, Any]]:
     """Also returns, for the log, which images left a class and which rows were dropped or added."""
@@ -184,19 +192,25 @@ def _sense(
         veto = "one class, and none to contrast it with"
 
     may_need_teacher = not veto and bool(state.statistics.counts.any())
-    keep = {"keep_outputs": may_need_teacher and cache.kept is not None, "keep_patches": may_add_query and not veto}
-    summary = summarise_task(adapter, cache, rows, **keep)
+    keep_patches = may_add_query and not (veto or task.unlabeled)
+    measure = partial(_summarise, adapter, state, cache, keep_outputs=may_need_teacher and cache.kept is not None)
+    summary = measure(rows, keep_patches=keep_patches)
     if not task.unlabeled:
         rows, parts = split_classes(adapter, state, cache, summary.classes)
         if parts:
             changes["parts"] = parts
-            summary = summarise_task(adapter, cache, rows, **keep)
+            summary.patches = None  # so that memory never holds two samples
+            summary = measure(rows, keep_patches=keep_patches)
         order = rows.argsort()
         adapter.head.grow(summary.classes.statistics.means[order[rows[order] >= len(adapter.head.weight)]])
     others = _others(adapter, state, rows)
     return Sensed(
         task, cache, summary, rows, others, settings.effort == "full", veto, has_all_images(task, state)
     ), changes
+
+
+def _summarise(adapter: Adapter, state: LearningState, cache: FeatureCache, rows: Tensor, **keep: bool) -> TaskSummary:
+    return summarise_task(adapter, cache, rows, slot_labels(state, cache, rows) if state.queries else None, **keep)
 
 
 def _others(adapter: Adapter, state: LearningState, rows: Tensor) -> Tensor:
@@ -242,7 +256,7 @@ def _consolidate(adapter: Adapter, current: NHLoraTask) -> tuple[TaskSummary, li
         for growth, (gate, mask) in zip(growths, current.structure.final(), strict=True):
             if growth.decision.trains:
                 growth.damp(gate, mask, images, config, None if plan.renews else plan.trust)
-        summary = summarise_task(adapter, current.cache, current.rows, keep_patches=needs_patches)
+        summary = _summarise(adapter, current.state, current.cache, current.rows, keep_patches=needs_patches)
 
     # A task that neither trains nor opens a slot moves no key, so it leaves every feature as it was.
     moves_keys = plan.trains or any(growth.opened for growth in growths)
@@ -260,7 +274,7 @@ def _consolidate(adapter: Adapter, current: NHLoraTask) -> tuple[TaskSummary, li
     events = merge_and_prune(adapter, current, usage, exposures) if config.consolidation else []
 
     if routing_matters or any(event["kept"] for event in events):
-        summary = summarise_task(adapter, current.cache, current.rows, keep_patches=needs_patches)
+        summary = _summarise(adapter, current.state, current.cache, current.rows, keep_patches=needs_patches)
     else:
         summary.routing = [used.expand(len(current.rows), -1) for used in usage]
     return summary, exposures, events
@@ -346,15 +360,18 @@ def _add_classes_and_fit_head(
     teach_head(
         head, state.statistics, state.confidence, new, update_patch_gain=head_only != HEAD_EFFORT, untrained=untrained
     )
-    for statistics, seen in zip(state.queries, summary.queried, strict=True):
+    for statistics, seen in zip(state.queries, summary.query_statistics, strict=True):
         statistics.merge(seen, rows)
     fit_query_slots(adapter, state)
 
 
-def _index_images(state: LearningState, cache: FeatureCache, rows: Tensor, task: int) -> bool:
+def _index_images(state: LearningState, cache: FeatureCache, rows: Tensor, summary: TaskSummary, task: int) -> bool:
     """Returns whether the images have digests. `task` is the position in the log of the task that learnt them."""
     if len(digests := image_keys(cache.examples)):
-        state.index.add(digests, label_keys(cache.examples.labels), rows.cpu()[cache.labels], task, len(state.queries))
+        image_rows = rows.cpu()[cache.labels]
+        taken = [torch.isin(image_rows, summary.classes.rows[own.counts > 0].cpu()) for own in summary.query_statistics]
+        slots = torch.stack(taken) if taken else torch.zeros(0, len(digests))
+        state.index.add(digests, label_keys(cache.examples.labels), image_rows, task, slots)
     return bool(len(digests))
 
 

@@ -22,7 +22,7 @@ from nhlora_hf.tuner.state import read_log
 MIN_IMAGES = 5
 COUNTS_NAME = "image_counts.json"
 COUNTS_KEY = "moments.counts"
-INDEX_KEYS = ("index.labels", "index.tasks", "index.gone", "index.digests")
+INDEX_KEYS = ("index.labels", "index.tasks", "index.gone", "index.digests", "index.slots")
 WAY_OUT = "Learn more images first, push to a private repository, or publish it anyway with `nhlora push --force`"
 
 
@@ -153,24 +153,35 @@ def _only_removed(entry: dict[str, Any]) -> int:
 
 
 def _near_versions(
-    log: list[dict[str, Any]], labels: Tensor, added: Tensor, gone: Tensor, digests: Tensor
+    log: list[dict[str, Any]], labels: Tensor, added: Tensor, gone: Tensor, digests: Tensor, slots: Tensor
 ) -> list[str]:
     """Counts cannot show these, as the images that a class has lost may balance those that it has gained."""
-    corrected = torch.isin(labels, labels[gone >= 0])
-    labels, added, gone, pairs = (
-        labels[corrected],
-        added[corrected],
-        gone[corrected],
-        (digests ^ labels.long())[corrected],
-    )
+    # A query slot's means hold only the images from some task on, so they can differ by fewer than the class does.
+    in_slots = [(slots >> slot) & 1 > 0 for slot in range(int(slots.max()).bit_length())]
+    starts = {0, *(int(added[own].min()) for own in in_slots if own.any())}
+    # A class that is gone has no row to compare.
+    corrected = torch.isin(labels, labels[gone >= 0]) & torch.isin(labels, labels[gone < 0])
+    labels, added, gone = labels[corrected], added[corrected].long(), gone[corrected].long()
+    pairs = digests[corrected] ^ labels.long()
     near = []
-    for position, entry in enumerate(log[:-1]):
-        lost, gained = (added <= position) & (gone > position), (added > position) & (gone < 0)
+    for entry, had in zip(log[:-1], _ancestors(log), strict=False):
+        was_held = had[added] & ~had[gone]
+        lost, gained = was_held & (gone >= 0), ~was_held & (gone < 0)
         differing = (lost & ~torch.isin(pairs, pairs[gained])) | (gained & ~torch.isin(pairs, pairs[lost]))
-        differing &= torch.isin(labels, labels[gone < 0])  # a class that is gone has no row to compare
-        if (labels[differing].unique(return_counts=True)[1] < MIN_IMAGES).any():
+        changes = (labels[differing & (added >= start)].unique(return_counts=True)[1] for start in starts)
+        if any((counts < MIN_IMAGES).any() for counts in changes):
             near.append(entry["fingerprint"])
     return near
+
+
+def _ancestors(log: list[dict[str, Any]]) -> Tensor:
+    """[entries, entries + 1]: whether each version holds each task. The last column is for -1, and false."""
+    positions = {entry["fingerprint"]: position for position, entry in enumerate(log)}
+    had = torch.eye(len(log), len(log) + 1, dtype=torch.bool)
+    for position, entry in enumerate(log):
+        for parent in entry.get("parents", [log[position - 1]["fingerprint"]] if position else []):
+            had[position] |= had[positions[parent]]
+    return had
 
 
 def _origins(log: list[dict[str, Any]]) -> dict[str, list[str]]:

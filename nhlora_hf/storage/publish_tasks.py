@@ -60,8 +60,8 @@ def require_no_single_images(tasks: Sequence[LocalTask], with_state: bool) -> No
         require_no_small_class(task.config.classes, task.counts)
         if with_state:
             require_no_small_mean(task.config, task.folder / STATE_NAME)
-        if position:
-            before = tasks[position - 1]
+        # While images are only added, a version is nearest to the one before it.
+        for before in tasks[:position] if "near" in task.counts else tasks[:position][-1:]:
             require_no_small_change(task.config.classes, task.counts, before.counts, task_name(before.number))
 
 
@@ -155,7 +155,9 @@ class TaskPublisher:
         for task in missing:
             before = max((number for number in revisions if number < task.number), default=None)
             after = min((number for number in revisions if number > task.number), default=None)
-            for revision in [revisions[number] for number in (before, after) if number is not None]:
+            # A correction can lead back to any earlier version.
+            numbers = [*revisions] if "near" in task.counts else [own for own in (before, after) if own is not None]
+            for revision in map(revisions.__getitem__, numbers):
                 counts = _published_counts(read_commit(self.api, self.repo, revision))
                 require_no_small_change(task.config.classes, task.counts, counts, f"{self.repo}@{revision}")
 

@@ -231,10 +231,10 @@ class NHLoraConfig(AdapterRecord):
         require(
             self.head in HEADS, f"head must be one of {shortlist(HEADS)}, or registered first; not {self.head!r:.60}"
         )
-        if self.format_version < 3:
-            recorded = {name: value for name, value in self.options().items() if name not in ADDED_OPTIONS}
-            for name, value in upgraded_options(recorded).items():
-                setattr(self, name, value)
+        stored_keys = vars(self).pop("_stored_keys", None)
+        if stored_keys and "pooling" not in stored_keys:
+            recorded = {name: value for name, value in self.options().items() if name in stored_keys}
+            vars(self).update(upgraded_options({"train_tasks": self.train_tasks, "head": self.head} | recorded))
         if self.shared_rank is None:
             self.shared_rank = PAPER_SHARED_RANK if self.planner == "paper" else 0
         self._check_options()

@@ -31,17 +31,17 @@ class Mix:
     """How each image combines the ranks of a block's core and slots."""
 
     coefficients: Tensor  # [B, total rank]: gate, routing and rank masks
-    ranks: Tensor | None = None  # [B, fewer]: where the bank has more slots than an image uses, the ranks it may use
+    columns: Tensor | None = None  # [B, fewer]: the coefficients that may be nonzero, if an image uses only some slots
     slots: list[int] | None = None  # if given, the coefficients cover only the core and these slots
 
     def worth_gathering(self, tokens: int) -> Tensor | None:
-        if self.ranks is None:
+        if self.columns is None:
             return None
-        total, used = self.coefficients.shape[1], self.ranks.shape[1]
-        return self.ranks if (total - used) * tokens > GATHER_COST * used else None
+        total, used = self.coefficients.shape[1], self.columns.shape[1]
+        return self.columns if (total - used) * tokens > GATHER_COST * used else None
 
 
-class Part(nn.Module):
+class AdapterPart(nn.Module):
     """One adapter's tensors in one layer. `trainable` names those that may train; the rest stay frozen."""
 
     def __init__(self) -> None:
@@ -106,8 +106,8 @@ def fresh_down(rank: int, width: int) -> Tensor:
     return torch.empty(rank, width).uniform_(-(width**-0.5), width**-0.5)
 
 
-class Factors(Part):
-    """The low-rank weights of one linear layer: A [rank, in] and B [out, rank], for the core and for each slot.
+class Factors(AdapterPart):
+    """The low-rank weights of one linear layer: A [rank, in] and B [out, rank], for the core (`shared_`) and each slot.
 
     All the A are stacked into one matrix and all the B into another, so any number of slots takes two products.
     `Mix.coefficients` holds g or w_s(x) for each of the stacked ranks.
@@ -134,16 +134,16 @@ class Factors(Part):
         inputs = inputs.to(down.dtype)
         in_place = not torch.is_grad_enabled()
 
-        ranks = mix.worth_gathering(inputs.shape[1])
-        if ranks is None:
+        columns = mix.worth_gathering(inputs.shape[1])
+        if columns is None:
             hidden = (F.linear(inputs, down) * mix.coefficients.unsqueeze(1)).to(outputs.dtype)
             add = Tensor.addmm_ if in_place else Tensor.addmm
             return add(outputs.flatten(0, 1), hidden.flatten(0, 1), up).view(outputs.shape)
 
         # With many slots, it is cheaper to gather only the ranks that each image uses.
-        hidden = inputs @ F.embedding(ranks, down).mT * mix.coefficients.gather(1, ranks).unsqueeze(1)
+        hidden = inputs @ F.embedding(columns, down).mT * mix.coefficients.gather(1, columns).unsqueeze(1)
         add_each = Tensor.baddbmm_ if in_place else Tensor.baddbmm
-        return add_each(outputs, hidden.to(outputs.dtype), F.embedding(ranks, up.contiguous()))
+        return add_each(outputs, hidden.to(outputs.dtype), F.embedding(columns, up.contiguous()))
 
 
 class NHLoraLinear(NHLoraLayer):

@@ -64,6 +64,7 @@ class TaskRecord(TypedDict):
     effort: NotRequired[EffortRecord]
     rehearsed: NotRequired[int]
     indexed: NotRequired[bool]  # whether its images are in the index
+    bfloat16: NotRequired[bool]  # whether the backbone ran in that precision
     query_slot: NotRequired[bool]  # whether the task added one
     parts: NotRequired[list[str]]  # the class of each row that was added for a further look
     removed: NotRequired[dict[str, int]]  # how many images left each class

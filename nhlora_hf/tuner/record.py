@@ -65,7 +65,10 @@ class AdapterRecord(PeftConfig):
             f"{key} ({INSTEAD_OF_LORA.get(key, 'NH-LoRA has nothing like it')})" for key in options if key in foreign
         ]
         require(not advice, f"NHLoraConfig does not take LoraConfig's arguments; leave out {'; '.join(advice)}")
-        return super().__new__(cls)
+        config = super().__new__(cls)
+        if "format_version" in options:  # only a stored config names it
+            vars(config)["_stored_keys"] = set(options)
+        return config
 
     def __post_init__(self) -> None:
         require(

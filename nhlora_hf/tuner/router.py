@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nhlora_hf.tuner.config import NHLoraConfig
-from nhlora_hf.tuner.layer import Mix, NHLoraLayer, Part, fresh_down
+from nhlora_hf.tuner.layer import AdapterPart, Mix, NHLoraLayer, fresh_down
 
 QUERY_WIDTH = 64
 
@@ -16,7 +16,7 @@ def pool(tokens: Tensor) -> Tensor:
     return tokens.float().mean(dim=1)
 
 
-class Routes(Part):
+class Routes(AdapterPart):
     gate: Tensor
     variance: Tensor
 

@@ -176,8 +176,7 @@ def test_after_training_forget_names_what_stays_and_how_to_relearn(v1, cli):
     clean = Path("v1").resolve()
     assert (report["exact"], report["trained_tasks"]) == (False, [3]) and counts(v1)[RED] == 12
     assert report["relearn"] == [
-        f"nhlora learn DATA_OF_TASK_2_WITHOUT_THESE_IMAGES --adapter {clean} --output_dir relearnt-1",
-        "nhlora learn DATA_OF_TASK_3 --adapter relearnt-1 --output_dir relearnt-2",
+        f"nhlora learn DATA_OF_TASK_3_WITHOUT_THESE_IMAGES --adapter {clean} --output_dir relearnt-1"
     ]
     assert torch.linalg.eigvalsh(read_state(Adapter(v1.model)).statistics.covariance()).min() > -1e-4
     outcome = cli("forget", "v3", "--version", "v3", "--output_dir", "v5")
@@ -264,6 +263,38 @@ def test_combine_needs_the_images_that_both_sides_learnt_and_refuses_contradicti
     assert_same(Classifier.combine(["a", "b"], "both", images=shared), Classifier.load("b"))
 
 
+@pytest.mark.parametrize("halves", [(slice(6), slice(6, 12)), (slice(12), slice(12))], ids=["half each", "all twice"])
+def test_two_sides_that_empty_a_class_between_them_leave_nothing_of_it(v1, halves):
+    images, expected = tiny.images(GREEN, 12), Classifier.load("v1")
+    expected.forget(images)
+    for side, half in zip((RED, BLUE), halves, strict=True):
+        classifier = Classifier.load("v1")
+        classifier.learn({side: batch(side)}, f"{side} more", **HEAD)
+        classifier.forget(images[half], side)
+        expected.learn({side: batch(side)}, f"{side} expected", **HEAD)
+    assert_same(Classifier.combine([RED, BLUE], "both", images=images), expected)
+
+
+def test_a_correction_wins_over_its_rehearsed_copy(v1):
+    assert v1.learn({BLUE: tiny.images(RED, 12)[:1]}, "v2", rehearse="photos")["sorted"]["relabelled"] == 1
+
+
+def test_forget_knows_of_training_under_an_earlier_label_and_names_what_it_does_not_hold(v1, caplog):
+    v1.learn(tiny.dataset(["grey 1", "grey 2"]), "v2", effort="full", max_steps=1)
+    v1.learn({RED: tiny.images("grey 1", 12)[:2]}, "v3", **HEAD)
+    assert v1.forget([*tiny.images("grey 1", 12)[:2], *batch(RED, 1)])["trained_tasks"] == [2]
+    assert "does not hold 1 of these images" in caplog.text
+
+
+def test_a_public_push_refuses_a_correction_that_leads_back_near_an_earlier_tag(v1, hub):
+    v1.learn({RED: batch(RED, 10)}, "v2", **HEAD)
+    v1.forget(batch(RED, 10)[:9], "v3")
+    for version in ("v1", "v2"):
+        push(version, "user/public", private=False)
+    with pytest.raises(NHLoraError, match="task-001 would reveal"):
+        push("v3", "user/public", private=False)
+
+
 def test_evaluate_names_learnt_images_and_a_gate_fails_on_them(v1, cli):
     tiny.write_folder(Path("checks"), CLASSES, 3, "test")
     assert cli("evaluate", "v1", "checks", "--against", "v1").status == 0
@@ -328,7 +359,7 @@ def test_the_index_is_small_and_a_damaged_one_is_named(v1):
 def test_the_index_finds_what_a_dict_finds():
     torch.manual_seed(0)
     index, digests = ImageIndex.empty(), torch.randint(-50, 50, (80,))
-    index.add(digests, torch.zeros(80, dtype=torch.int32), torch.zeros(80), task=0, slots=0)
+    index.add(digests, torch.zeros(80, dtype=torch.int32), torch.zeros(80), task=0, slots=torch.zeros(0, 80))
     index.mark_gone(torch.arange(0, 80, 3), task=1)
     latest = {int(digest): entry for entry, digest in enumerate(digests) if entry % 3}
     assert index.find(torch.arange(-60, 60)).tolist() == [latest.get(digest, -1) for digest in range(-60, 60)]

@@ -69,6 +69,17 @@ def test_a_full_head_replaces_a_slot_and_the_index_follows(versions):
         assert state.index.rows[state.index.in_slot(slot)].bincount(minlength=9).tolist() == own.counts.tolist()
 
 
+def test_a_slot_does_not_store_the_mean_of_one_image_of_an_older_class(versions, tmp_path):
+    classifier, image = Classifier.load(versions / "v2"), tiny.images(ROUNDS[0][0], 1, "later")
+    classifier.learn({ROUNDS[0][0]: image}, tmp_path / "v3")
+    assert [own.counts[0] for own in read_state(Adapter(classifier.model)).queries] == [13, 0]
+    classifier.forget(image)
+    torch.testing.assert_close(
+        tiny.logits(classifier.model).argmax(dim=1), tiny.logits(Classifier.load(versions / "v2").model).argmax(dim=1)
+    )
+    assert [own.counts[0] for own in read_state(Adapter(classifier.model)).queries] == [12, 0]
+
+
 def test_training_the_adapters_drops_the_slots_that_it_makes_stale(versions, tmp_path):
     classifier = Classifier.load(versions / "v2")
     learnt(classifier, ROUNDS[2], tmp_path / "v3", effort="full")

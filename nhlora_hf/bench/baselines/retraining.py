@@ -55,8 +55,9 @@ class Joint(Lora):
 
 # What an engineer with every image would do: train on all at once. It is not continual, and not rehearsal-free.
 #
-# It has LoRA on every linear layer but the last keys, and whatever NH-LoRA's hardest training has: the schedule, the
-# augmentation, the margin, and the head with its patch tokens.
+# It has LoRA on every linear layer but the last keys, and from NH-LoRA the hardest schedule, the augmentation, the
+# margin, and the head with its pooling. For NH-LoRA's patch losses, query slot and parts as well, run NH-LoRA itself
+# on one task under `effort: full`.
 
 
 logger = logging.getLogger(__name__)

@@ -15,6 +15,7 @@ from nhlora_hf.learning.combine.lineage import Lineage
 from nhlora_hf.learning.combine.sources import Source
 from nhlora_hf.learning.feature_cache import FeatureCache
 from nhlora_hf.learning.index import ImageIndex, image_keys, label_keys
+from nhlora_hf.learning.removal import CHUNK
 from nhlora_hf.learning.sensing import encode_sample
 from nhlora_hf.tuner.adapter import Adapter
 
@@ -40,7 +41,10 @@ def count_once(
         if len(entries):
             adapter.restore_snapshot(source.snapshot)
             cache = read(examples.select(places[key] for key in source.state.index.digests[entries].tolist()))
-            source.take_out(entries, encode_sample(adapter, cache, torch.arange(len(cache))))
+            parts = torch.arange(len(cache)).split(CHUNK)
+            source.take_out(
+                ((entries[part], encode_sample(adapter, cache, part)) for part in parts), adapter.backbone.width
+            )
 
 
 def _surplus(sources: list[Source]) -> list[Tensor]:
@@ -60,7 +64,23 @@ def _surplus(sources: list[Source]) -> list[Tensor]:
     is_wrong = totals < 0
     is_shared = torch.zeros_like(images).index_add(0, image_of, counts[held])[image_of] > 1
     is_wrong[held] = is_shared & (held != keeper)
-    return [own[wrong] for own, wrong in zip(entries, is_wrong.split(list(map(len, entries))), strict=True)]
+    found = [own[wrong] for own, wrong in zip(entries, is_wrong.split(list(map(len, entries))), strict=True)]
+    return [torch.cat([own, _emptied_twice(source, sources)]) for own, source in zip(found, sources, strict=True)]
+
+
+def _emptied_twice(source: Source, sources: list[Source]) -> Tensor:
+    """The entries of an ancestor whose rows the combination lacks, because several sides have taken them all out."""
+    index = source.state.index
+    entries = (index.live & (_rows(source) < 0)).nonzero().flatten()
+    if source.is_side:
+        return entries[:0]
+    sides = torch.zeros_like(entries)
+    for side in filter(lambda own: own.is_side, sources):
+        removals = torch.tensor([position for position, entry in enumerate(side.state.log) if "removed" in entry])
+        sides += torch.isin(
+            index.digests[entries], side.state.index.digests[torch.isin(side.state.index.gone, removals)]
+        )
+    return entries[sides > 1]
 
 
 def require_agreed_labels(sources: list[Source], row_names: list[str]) -> None:

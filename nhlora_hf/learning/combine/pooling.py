@@ -42,7 +42,10 @@ class Pool:
 
     def mean(self, values: Sequence[Tensor], weights: Tensor) -> Tensor:
         sums = weights.new_zeros(self.size).index_add_(0, self.places, weights)
-        return self.total(values, weights / sums.clamp_min(1e-12)[self.places])
+        shares = torch.where(
+            sums[self.places] > 1e-3, weights / sums[self.places], 0
+        )  # the sides may have emptied a row
+        return self.total(values, shares)
 
     def statistics(self, movements: list[Movement], settings: HeadSettings, drifted: bool) -> ClassStatistics:
         """`drifted`: whether any source's weights differ from another's."""

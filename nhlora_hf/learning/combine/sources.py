@@ -1,7 +1,7 @@
 """An adapter as combining sees it: its weights, its statistics, and how often it counts."""
 
 import copy
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nhlora_hf.learning.combine.classes import CORRECTED, TAUGHT, Ledger
-from nhlora_hf.learning.removal import make_positive
+from nhlora_hf.learning.removal import make_positive, subtract
 from nhlora_hf.learning.sensing import Sample
 from nhlora_hf.learning.state import LearningState, read_scatter, read_state
 from nhlora_hf.tuner.adapter import Adapter, Snapshot
@@ -69,20 +69,17 @@ class Source:
     def row_names(self) -> list[str]:
         return self.snapshot.config.row_names
 
-    def take_out(self, entries: Tensor, sample: Sample) -> None:
-        """Remove these entries of its index, whose images are those of `sample`."""
-        index, statistics, device = self.state.index, self.state.statistics, self.rows.device
-        rows = index.rows[entries].long().to(device)
+    def take_out(self, parts: Iterable[tuple[Tensor, Sample]], width: int) -> None:
+        """Remove entries of its index, which come in `parts` with their images."""
+        index, statistics = self.state.index, self.state.statistics
         statistics.scatter = self.scatter().clone()
-        statistics.remove(sample.features, rows)
-        make_positive(statistics, sample.pooled.shape[2])
+        for entries, sample in parts:
+            subtract(self.state, entries, sample)
+            for row in index.rows[entries].unique().tolist():
+                self.lessons[row] = (self.fingerprint, row)
+            index.mark_gone(entries, len(self.state.log))
+        make_positive(statistics, width)
         self.corrected, statistics.scatter = statistics.scatter, statistics.scatter.new_zeros(0, 0)
-        for slot, own in enumerate(self.state.queries):
-            held = index.in_slot(slot)[entries].to(device)
-            own.remove(sample.attended[held, slot], rows[held])
-        index.mark_gone(entries, len(self.state.log))
-        for row in rows.unique().tolist():
-            self.lessons[row] = (self.fingerprint, row)
 
     def scatter(self) -> Tensor:
         """Read anew at each call, so that only one source's is in memory at a time."""

@@ -53,7 +53,7 @@ class Choice:
 
 class DefaultPlanner(Planner):
     def may_add_query(self) -> bool:
-        return self.config.max_query_slots > 0 and self.adapter.head.takes_queries and self.config.prefix_features
+        return self.config.max_query_slots > 0 and self.adapter.head.takes_queries and self.config.head_pooling != 0
 
     def plan(self, sensed: Sensed) -> Plan:
         self.state.planner = {}
@@ -71,7 +71,7 @@ class DefaultPlanner(Planner):
         if choice.trains and not choice.gently:
             views = self.config.training_views * (RENEWAL_VIEWS if plan.renews else 1)
             epochs = FULL_EPOCHS if sensed.full_effort else self._epochs(views / training_size(sensed.task), is_light)
-            plan.schedule = hard_schedule(epochs)
+            plan.schedule = hard_schedule(epochs, pixels=sensed.cache.height * sensed.cache.width)
             plan.augments = True
         if self._has_conflict(signals) or sensed.task.unlabeled:
             plan.retention = 1.0
@@ -84,7 +84,9 @@ class DefaultPlanner(Planner):
         found = [block.nearest_slot(inputs) for block, inputs in zip(state.blocks, sensed.summary.inputs, strict=True)]
         nearest = [slot for slot, _ in found]
         distances = [distance for _, distance in found]
-        novelty = confused_share(sensed.summary.classes, state.statistics, self.adapter.backbone.width)
+        novelty = confused_share(
+            sensed.summary.classes, state.statistics, self.adapter.backbone.width, config.row_classes
+        )
         has_room = all(len(block.slots) < config.max_slots for block in state.blocks)
         is_new_domain = has_room and self._is_apart(sensed, _distance(distances), novelty)
 
@@ -192,7 +194,7 @@ def _distance(distances: list[float]) -> float:
     return min(distances[0], median(distances))
 
 
-def confused_share(new: NewClasses, stored: ClassStatistics, width: int) -> float:
+def confused_share(new: NewClasses, stored: ClassStatistics, width: int, row_classes: list[int]) -> float:
     """The leave-one-out error of nearest class means on the CLS token, among the old classes and the new.
 
     The head does better, but with few classes it is right too often to show whether the features suit the images.
@@ -202,5 +204,7 @@ def confused_share(new: NewClasses, stored: ClassStatistics, width: int) -> floa
     sums = stored.means[:, :width] * stored.counts[:, None]
     sums.index_add_(0, new.rows, new.statistics.means[:, :width] * new.statistics.counts[:, None])
     own: Tensor = (tokens * F.normalize(sums[rows] - tokens, dim=1)).sum(dim=1)
-    others = (tokens @ F.normalize(sums, dim=1).T).scatter_(1, rows[:, None], -torch.inf).amax(dim=1)
-    return float((others > own).float().mean())
+    scores = (tokens @ F.normalize(sums, dim=1).T).scatter_(1, rows[:, None], own[:, None])
+    classes = rows.new_tensor(row_classes or range(len(sums)))  # another row of its own class is no mistake
+    is_wrong = (scores.amax(dim=1) > own) & (classes[scores.argmax(dim=1)] != classes[rows])
+    return float(is_wrong.float().mean())
