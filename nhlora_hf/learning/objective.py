@@ -90,7 +90,7 @@ def training_head(
 def patch_losses(adapter: Adapter, current: NHLoraTask, means: Tensor) -> PatchLosses | None:
     """For training on the head's own features. `means` [training labels, features] are the class means."""
     config, cache, old = adapter.config, current.cache, current.rehearsal
-    is_augmented = current.plan.augments and (current.dataset.augmentation or current.dataset.transform)
+    is_augmented = current.plan.patch_losses and (current.dataset.augmentation or current.dataset.transform)
     if not (is_augmented and adapter.pooling.adapted and (config.patch_weight or config.instance_weight)):
         return None
     before = current.summary.classes.sample.features

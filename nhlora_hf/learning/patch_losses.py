@@ -1,4 +1,4 @@
-"""The losses of hard training that act on the pooled patches, which hold most of the head's evidence.
+"""The losses of hard training on few classes. They act on the pooled patches, most of the head's evidence.
 
 Cross-entropy over a task's few classes teaches the adapters to ignore whatever else tells images apart, and later
 classes need just that. So each augmented view must also be recognised as its own image, among the features that the

@@ -158,7 +158,8 @@ class NHLoraConfig(AdapterRecord):
     margin: float = option(0.2, 0, 1)
     """In training, an image's cosine to its own class is lowered by this."""
     patch_weight: float = option(1.0, 0, planner="default")
-    """The weight of a second cross-entropy, on the pooled patches. It applies in hard training on augmented images."""
+    """The weight of a second cross-entropy, on the pooled patches. It applies in hard training on augmented images of
+    fewer than `broad_classes` classes."""
     instance_weight: float = option(1.0, 0, planner="default")
     """The weight of the loss that matches each augmented view to its own image. It applies there too."""
     retention: Literal["features", "relations", "predictor"] = option("features")

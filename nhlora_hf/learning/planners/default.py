@@ -73,6 +73,9 @@ class DefaultPlanner(Planner):
             epochs = FULL_EPOCHS if sensed.full_effort else self._epochs(views / training_size(sensed.task), is_light)
             plan.schedule = hard_schedule(epochs, pixels=sensed.cache.height * sensed.cache.width)
             plan.augments = True
+            # Many classes make the adapters keep detail anyway, and may need them to move far.
+            rehearsed = sensed.task.rehearse.classes if sensed.task.rehearse else []
+            plan.patch_losses = len({*sensed.task.classes, *rehearsed}) < self.config.broad_classes
         if self._has_conflict(signals) or sensed.task.unlabeled:
             plan.retention = 1.0
         if sensed.task.unlabeled:
