@@ -10,6 +10,7 @@ from transformers import Dinov2Model, ViTImageProcessorPil
 
 from nhlora_hf import Classifier, Method, get_method
 from nhlora_hf.cli.train import GROUPS
+from nhlora_hf.learning.planners.default import DefaultPlanner
 from tests.support import tiny
 from tests.support.processes import ROOT, launch_two
 
@@ -59,6 +60,7 @@ def desk(tmp_path, monkeypatch):
     (tmp_path / "stream.yaml").write_text(blocks("docs/configuration.md", "yaml")[0][1])
     (tmp_path / "grid.yaml").write_text(blocks("docs/experiments.md", "yaml")[0][1])
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(DefaultPlanner, "_epochs", lambda *_: 1)  # further epochs run no other code
     return tmp_path
 
 

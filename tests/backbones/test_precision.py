@@ -12,7 +12,7 @@ from nhlora_hf.backbones.precision import chosen_precision, multiply_in_bfloat16
 from nhlora_hf.backbones.registry import backbone_of
 from nhlora_hf.classifier import learning
 from tests.support import tiny
-from tests.support.processes import ROOT, stored_tensors
+from tests.support.processes import ROOT, learnt_tensors
 
 
 @pytest.mark.parametrize("kind", [ViTModel, Dinov2Model, CLIPVisionModel])
@@ -35,7 +35,7 @@ def test_a_run_records_it_and_its_adapter_loads_in_float32(method, config, cli, 
     assert results["config"]["bf16_base"] is True
     classifier = Classifier.load(tmp_path / "run")
     assert classifier.evaluate(tmp_path / "data")["accuracy"] == pytest.approx(results["final_accuracy"], abs=0.04)
-    assert {tensor.dtype for tensor in stored_tensors(tmp_path / "run").values()} == {torch.float32}
+    assert {tensor.dtype for tensor in learnt_tensors(tmp_path / "run").values()} == {torch.float32}
 
 
 @pytest.fixture
@@ -99,7 +99,7 @@ def test_learn_takes_bfloat16_where_it_can_and_then_predicts_in_float32(base, un
     assert "precision: bfloat16" in cli(*words, tmp_path / "auto").out
     assert "precision: float32" in cli(*words, tmp_path / "exact", "--precision", "float32").out
     fast, exact = (tiny.logits(Classifier.load(tmp_path / name).model) for name in ("auto", "exact"))
-    assert not torch.equal(fast, exact) and {t.dtype for t in stored_tensors(tmp_path).values()} == {torch.float32}
+    assert not torch.equal(fast, exact) and {t.dtype for t in learnt_tensors(tmp_path).values()} == {torch.float32}
     assert "int8 cannot learn" in cli(*words, tmp_path / "none", "--precision", "int8").err
 
 

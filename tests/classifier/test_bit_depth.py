@@ -13,7 +13,7 @@ from nhlora_hf import Classifier, NHLoraError
 from nhlora_hf.data.bit_depth import require_bit_depth
 from nhlora_hf.data.examples import Examples
 from tests.support import tiny
-from tests.support.processes import stored_tensors
+from tests.support.processes import learnt_tensors, stored_tensors
 
 CLASSES = tiny.names("grey", 3)
 
@@ -131,7 +131,7 @@ def test_levels_up_to_255_in_32_bit_images_are_learnt_as_8_bit_ones(base, tmp_pa
     wide = [Image.fromarray(np.asarray(image).astype(np.int32)) for image in eight["image"]]
     Classifier.create(base).learn(eight, tmp_path / "8")
     Classifier.create(base).learn({"image": wide, "label": list(eight["label"])}, tmp_path / "32")
-    assert not tiny.differing(stored_tensors(tmp_path / "8"), stored_tensors(tmp_path / "32"))
+    assert not tiny.differing(learnt_tensors(tmp_path / "8"), learnt_tensors(tmp_path / "32"))
     assert "bit" not in " ".join(caplog.messages) and depth(tmp_path / "32") is None
 
 
@@ -154,5 +154,5 @@ def test_augmentations_and_replay_see_deep_images_as_8_bit_ones(cli, base, tmp_p
         data = scans(tmp_path / f"scans-{bits}", bits, count=8)
         outcome = cli("train", tmp_path / "keys.yaml", "--dataset", data, "--output_dir", tmp_path / str(bits), *words)
         assert outcome.status == 0, outcome.err
-    eight = stored_tensors(tmp_path / "8")
-    assert eight and not tiny.differing(eight, stored_tensors(tmp_path / "16"))
+    eight = learnt_tensors(tmp_path / "8")
+    assert eight and not tiny.differing(eight, learnt_tensors(tmp_path / "16"))

@@ -226,8 +226,8 @@ EDITS = [
 @pytest.mark.parametrize("edits", EDITS)
 def test_edits_on_either_side_are_respected(parent, tmp_path, edits):
     rounds = [LEFT, [*RIGHT, "red 0"]]
-    siblings = [child(parent, tmp_path / str(n), rounds[n], edit=edits[n]) for n in range(2)]
-    in_turn = teach(teach(Classifier.load(parent), rounds[0]), rounds[1])
+    siblings = [child(parent, tmp_path / str(n), rounds[n], edit=edits[n], count=9) for n in range(2)]
+    in_turn = teach(teach(Classifier.load(parent), rounds[0], count=9), rounds[1], count=9)
     for edit in edits:
         in_turn.edit(**edit)
     assert_same_head(Classifier.combine(siblings, tmp_path / "both", parent=parent), in_turn)
@@ -255,7 +255,8 @@ CONFLICTS = [
 
 @pytest.mark.parametrize(("first", "second", "message", "way_out"), CONFLICTS)
 def test_a_conflict_is_refused_and_its_way_out_works(parent, tmp_path, first, second, message, way_out):
-    one, other = child(parent, tmp_path / "one", edit=first), child(parent, tmp_path / "other", ["red 3"], edit=second)
+    one = child(parent, tmp_path / "one", edit=first)
+    other = child(parent, tmp_path / "other", ["red 3"], edit=second, count=9)  # other images than the parent's
     with pytest.raises(NHLoraError, match=f"conflict.*{message}.*nhlora edit"):
         Classifier.combine([one, other], tmp_path / "both")
     assert not (tmp_path / "both").exists()
@@ -307,7 +308,7 @@ def test_names_that_nearly_match_and_classes_that_nearly_coincide_are_reported(p
     assert "red yoghurt" in letter and "red 77" not in letter
     assert "red 4'" in alike and alike.count(" and '") + alike.count(' and "') == 1
     again = child(parent, tmp_path / "c", ["red 4", "red Milk", "red yogurt", "red 7"], "full", count=12)
-    with pytest.raises(NHLoraError, match="count twice"):
+    with pytest.raises(NHLoraError, match="same 48 images, which would be miscounted"):
         Classifier.combine([first, again], tmp_path / "twice", parent=parent)
 
 
@@ -333,7 +334,7 @@ def test_what_does_not_fit_is_refused_with_the_cause(cli, base, parent, tmp_path
     misfits = {
         "base model": fresh(str(tmp_path / "other-base")),
         "preprocessing: size": Classifier.create(base, image_size=32, config=NHLoraConfig(**BY_NEED)),
-        "head: prefix_grid": fresh(base, prefix_grid=None),
+        "head: pooling or prefix_grid": fresh(base, prefix_grid=None),
         "adapted layers": fresh(base, layers_to_transform=[2]),
         "'learnt'": fresh(base, head="learnt", train_tasks="all"),
     }

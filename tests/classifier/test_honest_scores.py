@@ -49,7 +49,10 @@ def test_a_round_of_guesses_does_not_dull_the_scores_of_later_classes(base, tmp_
 
 
 def test_copies_do_not_flatter_the_held_back_accuracy(base, tmp_path):
-    data = {name: noise(50, seed) * 3 for seed, name in enumerate(["good", "bad"])}
+    def with_copies(images):  # exact ones would count once anyway
+        return [Image.fromarray(np.asarray(image) ^ bits) for image in images for bits in (0, 1, 2)]
+
+    data = {name: with_copies(noise(50, seed)) for seed, name in enumerate(["good", "bad"])}
     held = Classifier.create(base).learn(data, tmp_path, effort="head")["held_back"]
     assert held["images"] == 60 and held["accuracy"] < 0.8
 

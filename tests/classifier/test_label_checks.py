@@ -93,20 +93,25 @@ def test_a_stream_does_not_train_on_its_test_images(cli, config, tmp_path):
 
 
 @pytest.mark.parametrize("hold_back", [True, False])
-def test_a_round_that_was_already_learnt_is_refused(run, tmp_path, hold_back):
+def test_a_round_that_was_already_learnt_is_recognised(run, tmp_path, hold_back):
     classifier, data = Classifier.load(run), tiny.dataset(["green 0", "green 1"], 5)
     classifier.learn(data, tmp_path / "once", hold_back=hold_back, seed=7)
     classifier.learn(tiny.dataset(["green 0", "green 1"], 5, "other"), tmp_path / "other", dry_run=True)
-    with pytest.raises(NHLoraError, match="task 4 already learnt these images"):
-        classifier.learn(data, tmp_path / "twice", dry_run=True, seed=1)
-    assert classifier.learn(data, tmp_path / "twice", dry_run=True, force=True)["images"] == 10
+    for force in (False, True):
+        found = classifier.learn(data, tmp_path / "twice", dry_run=True, seed=1, force=force)
+        assert (found["images"], found["sorted"]["known"], found["sorted"]["new"]) == (10, 10, 0)
 
 
-def test_a_round_of_a_stream_or_of_a_released_adapter_is_recognised_too(run, tmp_path):
-    released = ROOT / "tests/released/format-1"
-    for classifier in (Classifier.load(run), Classifier.load(released / "rounds", base_model=str(released / "base"))):
-        with pytest.raises(NHLoraError, match="task 2 already learnt these images"):
-            classifier.learn(tiny.dataset(tiny.names("blue")), tmp_path, dry_run=True)
+def test_a_round_of_a_stream_or_of_a_released_adapter_is_recognised_too(run, tmp_path, caplog):
+    data, released = tiny.dataset(tiny.names("blue")), ROOT / "tests/released/format-1"
+    assert Classifier.load(run).learn(data, tmp_path, dry_run=True)["sorted"]["known"] == 48
+    classifier = Classifier.load(released / "rounds", base_model=str(released / "base"))
+    with pytest.raises(NHLoraError, match="task 2 already learnt these images"):
+        classifier.learn(data, tmp_path, dry_run=True)
+    caplog.clear()
+    for name in ("green 0", "green 1"):
+        classifier.learn(tiny.dataset([name]), tmp_path / name, effort="head")
+    assert caplog.text.count("has no digests of the images that it has learnt so far") == 1
 
 
 def test_replace_says_what_is_forgotten_and_shrinks_a_class_only_by_force(run, tmp_path, caplog):

@@ -16,9 +16,7 @@ def label(classifier, name):
 
 
 def counts(classifier):
-    return dict(
-        zip(classifier.classes, Adapter(classifier.model).state.tensors["moments.counts"].tolist(), strict=True)
-    )
+    return classifier.inspect()["images"]
 
 
 def test_rounds_in_new_processes_without_the_old_images_equal_one_process(base, tmp_path):
@@ -61,7 +59,7 @@ def test_a_name_that_returns_updates_or_replaces_its_class(run, tmp_path, replac
     classifier = Classifier.load(run)
     before = classifier.inspect()["classes"]
     data = tiny.dataset(["red 9"], 6).remove_columns("label").add_column("label", ["blue 0"] * 6)
-    classifier.learn(data, tmp_path / "new", replace=replace, force=replace)
+    classifier.learn(data, tmp_path / "new", replace=replace, force=replace, trust_labels=True)
     assert classifier.inspect()["classes"] == before
     assert counts(classifier)["blue 0"] == images
     assert label(classifier, "red 9" if replace else "blue 0") == "blue 0"

@@ -93,7 +93,7 @@ def test_a_retired_class_is_never_answered_and_its_id_is_not_reused(cli, run, tm
     classifier = Classifier.load(tmp_path / "less")
     retired, kept = classifier.predict([tiny.images(name, 1, "probe")[0] for name in ("red 0", "red 1")], top_k=12)
     assert len(retired.top) == 10 and "red 0" not in dict(retired.top) and kept.label == "red 1"
-    classifier.learn(tiny.dataset(["red 7"]), tmp_path / "more")
+    classifier.learn(tiny.dataset(["red 7"], split="more"), tmp_path / "more")
     assert list(classifier.inspect()["classes"].values()) == [*range(1, 11), 12]
 
 

@@ -28,7 +28,7 @@ def test_learn_names_a_wrong_label_but_does_not_store_its_name(cli, base, tmp_pa
         monkeypatch.setattr(round_check, "read_features", lambda *_: pytest.fail("a second pass over the images"))
     photos, options = labelled_photos(tmp_path / "photos"), ["--effort", effort, "--method_args.prefix_grid", 2]
     status, out, err = cli("learn", photos, "--base_model", base, "--output_dir", tmp_path / "v1", *options)
-    assert status == 0 and "wrong.png is labelled 'red 0', and looks like 'blue 1'" in err and "of 25 labels" in err
+    assert status == 0 and "wrong.png is labelled 'red 0', and looks like 'blue 1'" in err and "of 24 labels" in err
     assert "were not tested" not in out
     assert not any(b"wrong.png" in path.read_bytes() for path in (tmp_path / "v1").iterdir())
 
@@ -40,7 +40,7 @@ def test_drop_suspects_learns_as_if_those_files_were_gone(run, tmp_path):
     ]
     assert dropped[0] == str(photos / "red 0/wrong.png")
     again = Classifier.load(run).learn(photos, tmp_path / "a", drop_suspects=True, effort="head", resume=True)
-    assert again["images"] == 25 - len(dropped)
+    assert again["images"] == 24 - len(dropped)  # one of the 25 files repeats another
     for path in dropped:
         (photos / path).unlink()
     second.learn(photos, tmp_path / "b", effort="head")
@@ -94,9 +94,7 @@ def test_a_reject_rate_is_met_without_learning_again_and_evaluate_scores_it(base
     assert (found["known_images"], found["unknown_images"]) == (40, 10)
     novelties = np.array([answer.novelty for answer in loaded.predict(data)])
     assert found["auroc"] == pytest.approx((novelties[40:, None] > novelties[:40]).mean(), abs=0.01)
-    assert found["known_rejected"] == pytest.approx(
-        fmean(a.label is None for i, a in enumerate(answers[:200]) if i % 50 < 10)
-    )
+    assert found["known_rejected"] == pytest.approx((novelties[:40] > 0.75).mean())
     assert loaded.evaluate(data, reject_rate=found["matching_rate"])["rejection"]["known_rejected"] == 0.25
     with pytest.raises(NHLoraError, match="a fraction"):
         loaded.predict(images, reject_rate=5)

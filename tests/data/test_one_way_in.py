@@ -78,5 +78,4 @@ def test_a_round_begun_in_row_order_resumes_and_is_recognised(base, tmp_path, mo
             fresh(base).learn(data, tmp_path / "v1", **QUICK)
     classifier = fresh(base)
     classifier.learn(data, tmp_path / "v1", resume=True, **QUICK)
-    with pytest.raises(NHLoraError, match="task 1 already learnt these images"):
-        classifier.learn(data, tmp_path / "v2", dry_run=True)
+    assert classifier.learn(data, tmp_path / "v2", dry_run=True)["sorted"]["known"] == len(data)

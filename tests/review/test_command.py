@@ -106,7 +106,7 @@ def test_copies_of_a_wrongly_labelled_photo_are_named_by_review_and_by_learn(run
     reviewed = classifier.review(photos, tmp_path / "review", max_images=1)
     for found in (reviewed, classifier.learn(photos, tmp_path / "next", effort="head", drop_suspects=True)):
         named = {Path(entry["path"]).name for entry in found["suspects"]}
-        assert {"stray.png", "stray.jpg"} <= named <= {"stray.png", "stray (1).png", "stray.jpg"}
+        assert {"stray.jpg"} < named <= {"stray.png", "stray (1).png", "stray.jpg"}  # `learn` takes equal pixels once
 
 
 def test_too_many_images_are_refused_before_any_is_decoded(run, tmp_path, monkeypatch):
@@ -142,7 +142,7 @@ def test_images_that_were_learnt_with_a_wrong_label_do_not_vouch_for_themselves(
     found = json.loads((tmp_path / "review/review.json").read_bytes())
     assert found["already_learnt"] and Path(found["suspects"][0]["path"]).name == "wrong.png"
     for said in (out, (tmp_path / "review/review.html").read_text(encoding="utf-8")):
-        assert "the version from before" in said and "--replace" not in said
+        assert "Learn the corrected sheet" in said and "--replace" not in said
 
 
 def test_one_image_can_be_reviewed_and_bad_input_writes_nothing(base, run, tmp_path):

@@ -35,6 +35,11 @@ def nhlora(*words):
     return main([str(word) for word in words])
 
 
+def learnt_tensors(folder):
+    """All but the index, which holds integers that depend on each file's own pixels."""
+    return {key: tensor for key, tensor in stored_tensors(folder).items() if ":index." not in key}
+
+
 def stored_tensors(folder):
     return {
         f"{path.relative_to(folder)}:{key}": tensor

@@ -1,5 +1,6 @@
 import json
 import sys
+from functools import cache
 
 import pytest
 import torch
@@ -8,7 +9,15 @@ from safetensors.torch import load_file
 from nhlora_hf import Classifier
 from tests.support import tiny
 from tests.support.processes import launch_two, succeed
-from tests.trainer.two_processes import BASELINES, TWO_VIEWS, VARIANTS, WITHOUT_CHANCE, gathered_gradient, stream
+from tests.trainer.two_processes import (
+    BASELINES,
+    TWO_VIEWS,
+    VARIANTS,
+    WITHOUT_CHANCE,
+    gathered_gradient,
+    stream,
+    with_query_slots,
+)
 
 
 @pytest.fixture(scope="module")
@@ -23,16 +32,25 @@ def plan(results):
     return [[[decision[key] for key in keys] for decision in task["decisions"]] for task in results["tasks"]]
 
 
+@pytest.fixture(scope="module")
+def in_one_process(tmp_path_factory):
+    @cache
+    def learnt(method):
+        model = tiny.adapted(method=method, top_k=1)
+        return model, tiny.trainer(model, tmp_path_factory.mktemp(method)).train_stream(stream())
+
+    return learnt
+
+
 @pytest.mark.parametrize("name", VARIANTS)
-def test_two_processes_agree_with_each_other_and_with_one(launched, tmp_path, name):
+def test_two_processes_agree_with_each_other_and_with_one(launched, in_one_process, name):
     first, second = (json.loads((launched / f"{name}-{rank}.json").read_text()) for rank in (0, 1))
     assert (first["world_size"], second["world_size"], first["config"]["global_batch_size"]) == (2, 2, 16)
     ours, theirs = (load_file(launched / f"{name}-{rank}.safetensors") for rank in (0, 1))
     assert not tiny.differing(ours, theirs)
     assert ours["moments.counts"].tolist() == [16] * 9
 
-    model = tiny.adapted(method=VARIANTS[name][0], top_k=1)
-    alone = tiny.trainer(model, tmp_path).train_stream(stream())
+    model, alone = in_one_process(VARIANTS[name][0])
     assert plan(first) == plan(second) == plan(alone)
     assert first["accuracy_matrix"] == second["accuracy_matrix"] == alone["accuracy_matrix"]
     expected = tiny.tensors(model)
@@ -58,6 +76,16 @@ def test_two_processes_end_with_the_same_weights_buffer_and_probe(launched, name
     ours, theirs = (load_file(launched / f"{name}-{rank}.safetensors") for rank in (0, 1))
     assert not tiny.differing(ours, theirs)
     assert any(tensor.any() for key, tensor in ours.items() if "lora_B" in key or "slot_B" in key)
+
+
+def test_query_slots_and_a_relabelled_image_are_the_same_in_two_processes_as_in_one(launched, tmp_path):
+    ours, theirs = (load_file(launched / f"queries-{rank}.safetensors") for rank in (0, 1))
+    assert not tiny.differing(ours, theirs)
+    expected = with_query_slots(tmp_path)
+    assert ours["moments.counts"].tolist() == [15, 16, 16, 17, 16, 16] and ours["query.1.counts"].sum() == 49
+    for key in expected:
+        if key.startswith(("query.", "index.")) or ".queries." in key:
+            torch.testing.assert_close(ours[key], expected[key], atol=0.02, rtol=0.02)
 
 
 def test_a_gathered_loss_has_the_gradient_of_one_large_batch(launched):

@@ -50,12 +50,14 @@ def test_routing_is_logged_and_differs_between_domains(run):
         assert blue["usage"][1] > 0.9 and red["usage"][0] > 0.9 and not red["dead"]
 
 
-def test_nothing_stored_grows_with_the_number_of_images(tmp_path):
+def test_nothing_stored_but_the_index_grows_with_the_number_of_images(tmp_path):
     shapes = []
     for count in (12, 37):
         model = tiny.adapted(rank_weight=0.0)
         tiny.trainer(model, tmp_path / str(count)).train_task(tiny.task(tiny.names("red"), count))
-        shapes.append({key: t.shape for key, t in (Adapter(model).state.tensors | tiny.tensors(model)).items()})
+        stored = Adapter(model).state.tensors | tiny.tensors(model)
+        assert sum(t.nbytes for key, t in stored.items() if key.startswith("index.")) <= 32 * 4 * count
+        shapes.append({key: t.shape for key, t in stored.items() if not key.startswith("index.")})
     assert shapes[0] == shapes[1]
 
 
@@ -67,7 +69,8 @@ def test_training_images_do_not_outlive_their_task(tmp_path, cache):
     del task
     gc.collect()
     assert source() is None
-    assert not [t for t in gc.get_objects() if type(t) is torch.Tensor and t.shape[:1] == (4 * 13,)]
+    by_image = {id(t) for t in gc.get_objects() if type(t) is torch.Tensor and t.shape[:1] == (4 * 13,)}
+    assert by_image == {id(t) for key, t in Adapter(trainer.model).state.tensors.items() if key.startswith("index.")}
 
 
 def test_the_prefix_runs_once_an_image_and_the_cache_changes_no_result(tmp_path):

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 
+from nhlora_hf import Task
 from nhlora_hf.bench.representation import losses
 from nhlora_hf.distributed import gather, sum_over_processes, world_size
 from nhlora_hf.tuner.adapter import Adapter
@@ -32,6 +33,18 @@ TWO_VIEWS |= {"derpp": {}, "ssl_finetune": {"base_loss": "moco"}}
 def stream():
     """The second task opens a slot that the third never selects. Each test set has 21 images."""
     return [tiny.task(classes[:3], 16, tested=7) for classes in tiny.STREAM]
+
+
+def with_query_slots(folder):
+    """Two tasks under the default planner, whose adapters stay at zero. The second relabels an image of the first."""
+    model = tiny.adapted(train_tasks="auto")
+    first, second = (
+        {name: tiny.images(name, 16, noise=60) for name in tiny.names("red", 3, start)} for start in (0, 3)
+    )
+    second["red 3"].append(first["red 0"][0])
+    tasks = [Task.from_dataset(data) for data in (first, second)]
+    tiny.trainer(model, folder, max_steps=1, learning_rate=1e-9).train_stream(tasks)
+    return tiny.tensors(model) | Adapter(model).state.tensors
 
 
 def gathered_gradient(rows):
@@ -62,6 +75,7 @@ def main(folder):
         results = trainer.train_stream(stream()[:2])
         scores = {"scores": torch.tensor(results["probes"]["knn"]["accuracy_matrix"])}
         save_file(model.tensors() | model.replay | scores, folder / f"{name}-{dist.get_rank()}.safetensors")
+    save_file(with_query_slots(folder / "queries"), folder / f"queries-{dist.get_rank()}.safetensors")
     own = slice(3 * dist.get_rank(), 3 * dist.get_rank() + 3)
     save_file({"gradient": gathered_gradient(own)}, folder / f"gathered-{dist.get_rank()}.safetensors")
     dist.destroy_process_group()
