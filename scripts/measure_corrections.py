@@ -46,9 +46,14 @@ def calibration(field: Field) -> dict[str, Any]:
     labels = torch.tensor([classifier.classes.index(name) for name in test.labels])
 
     def measured() -> dict[str, float]:
-        answers = classifier.predict(map(test.source, range(len(test))), top_k=len(classifier.classes), reject_rate=0.05)
+        answers = classifier.predict(
+            map(test.source, range(len(test))), top_k=len(classifier.classes), reject_rate=0.05
+        )
         scores = torch.tensor([[dict(answer.top)[name] for name in classifier.classes] for answer in answers])
-        return {"rejected": fmean(answer.label is None for answer in answers), "error": calibration_error(scores, labels)}
+        return {
+            "rejected": fmean(answer.label is None for answer in answers),
+            "error": calibration_error(scores, labels),
+        }
 
     before = measured()
     classifier.calibrate(field.splits["validation"])

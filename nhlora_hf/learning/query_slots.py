@@ -65,15 +65,16 @@ def keep_query_slots(adapter: Adapter, state: LearningState, kept: list[int]) ->
     adapter.head.queries = torch.nn.ModuleList(slots[number] for number in kept)
 
 
-def drop_stale_query_slots(adapter: Adapter, state: LearningState, exposure: Tensor) -> list[int]:
-    """Drop the slots whose classes' patches have changed in training. Returns the numbers of those that stay.
+def drop_stale_query_slots(adapter: Adapter, state: LearningState, summary: TaskSummary, exposure: Tensor) -> None:
+    """Drop the slots whose classes' patches have changed in training.
 
     Args:
         adapter: After training.
         state: Before the task's classes are added.
+        summary: The task's, which loses its statistics for those slots too.
         exposure: [rows]: the share of the change that reaches each class.
     """
     scored = [scored_rows(own, state.statistics.counts) for own in state.queries]
     kept = [number for number, rows in enumerate(scored) if len(rows) and exposure[rows].max() <= MAX_EXPOSURE]
     keep_query_slots(adapter, state, kept)
-    return kept
+    summary.query_statistics = [summary.query_statistics[number] for number in kept]

@@ -136,9 +136,7 @@ def end_task(adapter: Adapter, current: NHLoraTask, entry: dict[str, Any]) -> No
     elif current.plan.trains:
         exposure = torch.stack(exposures).mean(dim=0)  # the share of the change that reaches each class
         current.structure.observe_drift(_follow_drift(adapter, current, summary, exposure))
-        summary.query_statistics = [
-            summary.query_statistics[slot] for slot in drop_stale_query_slots(adapter, state, exposure)
-        ]
+        drop_stale_query_slots(adapter, state, summary, exposure)
 
     if current.plan.adds_query:
         open_query_slot(adapter, state, cache, summary)
@@ -203,10 +201,8 @@ def _admit_and_measure(
             summary = measure(rows, keep_patches=keep_patches)
         order = rows.argsort()
         adapter.head.grow(summary.classes.statistics.means[order[rows[order] >= len(adapter.head.weight)]])
-    others = _others(adapter, state, rows)
-    return Sensed(
-        task, cache, summary, rows, others, settings.effort == "full", veto, has_all_images(task, state)
-    ), changes
+    others, is_full = _others(adapter, state, rows), settings.effort == "full"
+    return Sensed(task, cache, summary, rows, others, is_full, veto, has_all_images(task, state)), changes
 
 
 def _summarise(adapter: Adapter, state: LearningState, cache: FeatureCache, rows: Tensor, **keep: bool) -> TaskSummary:
