@@ -1,16 +1,17 @@
 """The tables on the field protocols. Their minutes are the CPU time of the whole command."""
 
+from collections.abc import Sequence
 from statistics import fmean
 
-from comparisons import percent, read
+from comparisons import RESULTS, percent, read
 
 Table = list[list[str]]
-HARD_FIELDS = ("pcb_defects", "plant_seedlings", "skin_lesions", "plankton", "grocery")
+EARLIER_FIELDS = ("pcb_defects", "plant_seedlings", "skin_lesions", "plankton", "grocery")
+FIELDS = ("pcb_anywhere", *EARLIER_FIELDS)
 COLUMNS = {
     "linear_probe": "`linear_probe`",
     "head": "`nhlora --effort head`",
     "nhlora": "`nhlora`",
-    "rehearse": "`nhlora`, rehearsing 5 per class",
     "retrain": "`retrain`",
 }
 
@@ -19,51 +20,76 @@ def _final(run: str) -> float:
     return read(run)["final_accuracy"]
 
 
+def _is_recorded(run: str) -> bool:
+    return (RESULTS / f"{run}.json").exists()
+
+
 def _cell(run: str) -> str:
-    return f"{percent(_final(run))} ({read('field_seconds')[run] / 60:.0f})"
+    return f"{percent(_final(run))} ({read('field_seconds')[run] / 60:.0f})" if _is_recorded(run) else "not run"
 
 
-def _mean(column: str) -> str:
-    return percent(fmean(_final(f"{name}-{column}") for name in HARD_FIELDS))
+def _mean(column: str, names: Sequence[str] = EARLIER_FIELDS) -> str:
+    runs = [f"{name}-{column}" for name in names]
+    return percent(fmean(map(_final, runs))) if all(map(_is_recorded, runs)) else ""
 
 
 def fields(*columns: str) -> Table:
-    rows = [[f"`{name}`", *(_cell(f"{name}-{column}") for column in columns)] for name in HARD_FIELDS]
+    rows = [[f"`{name}`", *(_cell(f"{name}-{column}") for column in columns)] for name in FIELDS]
     header = ["Accuracy, % (minutes)", *(COLUMNS[column] for column in columns)]
-    return [header, *rows, ["mean", *map(_mean, columns)]]
+    means = {"mean of the last five": EARLIER_FIELDS, "mean of all six": FIELDS}
+    return [header, *rows, *([title, *(_mean(column, names) for column in columns)] for title, names in means.items())]
 
 
 def field_replay() -> Table:
-    runs = [f"{name}-er" for name in HARD_FIELDS]
+    runs = [f"{name}-er" for name in EARLIER_FIELDS]
     ours = [read(run)["calibrated_head"]["final_accuracy"] for run in runs]
     return [
-        ["Accuracy of `er`, % (minutes)", *(f"`{name}`" for name in HARD_FIELDS), "mean"],
+        ["Accuracy of `er`, % (minutes)", *(f"`{name}`" for name in EARLIER_FIELDS), "mean"],
         ["its own head", *map(_cell, runs), _mean("er")],
         ["our head", *map(percent, [*ours, fmean(ours)])],
     ]
 
 
-def field_seeds(*names: str) -> Table:
-    table = [["Accuracy of `nhlora`, %: seed, class order", "42, 1993", "43, 43", "44, 44", "mean"]]
-    for name in names:
-        finals = [_final(f"{name}-nhlora{seed}") for seed in ("", "-seed43", "-seed44")]
-        table.append([f"`{name}`", *map(percent, [*finals, fmean(finals)])])
-    return table
-
-
-def other_streams() -> Table:
-    table = [["Accuracy of `nhlora`, %", "as its protocol", "in this stream"]]
-    for name in ("pcb_defects", "plant_seedlings"):
-        finals = (percent(_final(f"{name}-{run}")) for run in ("nhlora", "one_class"))
-        table.append([f"`{name}`: two classes, then one a round", *finals])
+def chained_fields() -> Table:
     chained = read("grocery-chained")
     scored = zip(chained["accuracy_matrix"][-1], (task["test_images"] for task in chained["tasks"]), strict=True)
-    for name, place in [("grocery", "first"), ("pcb_defects", "second"), ("plankton", "last")]:
-        apart = read(f"{name}-nhlora")
-        shares, images = zip(*(next(scored) for _ in apart["tasks"]), strict=True)
-        figures = apart["final_accuracy"], fmean(shares, images)
-        table.append([f"`{name}`, the {place} of three fields in one adapter", *map(percent, figures)])
-    return table
+    names, figures = ("grocery", "pcb_defects", "plankton"), []
+    for name in names:
+        shares, images = zip(*(next(scored) for _ in read(f"{name}-nhlora")["tasks"]), strict=True)
+        figures.append(percent(fmean(shares, images)))
+    return [["In one adapter", *(f"`{name}`" for name in names)], ["accuracy, %", *figures]]
+
+
+def rehearsal() -> Table:
+    runs = {"`nhlora`": "nhlora", "`nhlora`, rehearsing all old images": "rehearse", "`retrain`": "retrain"}
+    return [
+        ["`pcb_anywhere` at 84 px", *runs],
+        ["accuracy, %", *(percent(_final(f"pcb_84-{run}")) for run in runs.values())],
+    ]
+
+
+def calibrated() -> Table:
+    found = read("corrections")["calibration"]["grocery"]
+    rows = {"known images rejected, asking for 5%": "rejected", "expected calibration error": "error"}
+    return [["In %", *found], *([title, *(percent(own[key]) for own in found.values())] for title, key in rows.items())]
+
+
+def catch_all() -> Table:
+    found = read("corrections")["catch_all"]["grocery"]
+    return [["Six products, learnt", *found], ["recall, %", *(percent(fmean(own)) for own in found.values())]]
+
+
+def forgetting() -> Table:
+    found = read("corrections")["forgetting"]["grocery"]
+    return [["The batch was", *found], ["accuracy, %", *map(percent, found.values())]]
+
+
+def batch_check() -> Table:
+    found = read("corrections")["batch_check"]
+    rows = [
+        [kind, *(f"{own[kind]} of {own['deliveries']}" for own in found.values())] for kind in ("mislabelled", "good")
+    ]
+    return [["Deliveries stopped", *(f"`{name}`" for name in found)], *rows]
 
 
 def field_inference() -> Table:
@@ -74,4 +100,14 @@ def field_inference() -> Table:
     return [["Against the bare backbone", "Operations", "Time", "Range of the time"], *rows]
 
 
-TABLES = (fields, field_inference, field_replay, field_seeds, other_streams)
+TABLES = (
+    fields,
+    field_inference,
+    field_replay,
+    chained_fields,
+    rehearsal,
+    calibrated,
+    catch_all,
+    forgetting,
+    batch_check,
+)

@@ -20,7 +20,8 @@ DEFECTS = ("open", "short", "mouse bite", "spur", "spurious copper", "pin hole")
 
 def boards(root: Path, listing: str, per_class: int) -> dict[str, list[Image.Image]]:
     """Each is a defect-free template with one defect of its tested twin pasted in, cropped at random around it."""
-    chance, found = random.Random(0), defaultdict(list)
+    chance = random.Random(0)
+    found: dict[str, list[Image.Image]] = defaultdict(list)
     lines = [line.split() for line in (root / listing).read_text().splitlines()]
     for picture, notes in chance.sample(lines, len(lines)):
         defects = [list(map(int, line.split())) for line in (root / notes).read_text().splitlines()]

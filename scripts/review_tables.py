@@ -53,19 +53,6 @@ def novelty_scores() -> Table:
     return _table("AUROC, %", "rejection", {title: _percents(key) for key, title in SCORES.items()})
 
 
-def reject_rates() -> Table:
-    rows = {
-        f"{title} {rate:.0%}": _percents(f"{key}known_{rate}", f"{key}unknown_{rate}")
-        for key, title in [("", "`reject_rate` of"), ("matched_", "`matching_rate` for")]
-        for rate in (0.02, 0.05, 0.1)
-    }
-    return _table("Rejected, %: known / unknown", "rejection", rows)
-
-
-def calibration() -> Table:
-    return _table("In %", "rejection", {"expected calibration error": _percents("calibration_error")})
-
-
 def candidate_classes() -> Table:
     rows = {
         "accuracy on the new classes, %: named groups / all labels": _percents("by_groups", "by_labels"),
@@ -87,4 +74,4 @@ def heat_maps() -> Table:
     return _table("Fall of the logit, on masking the", "heat", rows)
 
 
-TABLES = (wrong_labels, novelty_scores, reject_rates, calibration, candidate_classes, classes_at_risk, heat_maps)
+TABLES = (wrong_labels, novelty_scores, candidate_classes, classes_at_risk, heat_maps)

@@ -1,7 +1,7 @@
 """Everything that further learning needs: objects during a task, and tensors under fixed keys in between."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -102,7 +102,7 @@ def read_state(adapter: Adapter) -> LearningState:
         key: stored.pop(key).to(adapter.device, copy=True) for key in list(stored) if key.startswith(PLANNER_PREFIXES)
     }
     stored = {key: tensor for key, tensor in stored.items() if not key.startswith(PREFIX)}
-    triangles = {key: (side * (side + 1) // 2,) for key, side in sides.items()}
+    triangles = {key: torch.Size([side * (side + 1) // 2]) for key, side in sides.items()}
     require_shapes(stored, {key: tensor.shape for key, tensor in blank.items()} | triangles)
     scatters = {key: _symmetric(stored.pop(key), side).to(adapter.device) for key, side in sides.items()}
     stored = {key: tensor.to(adapter.device, copy=True) for key, tensor in stored.items()} | scatters
@@ -192,7 +192,7 @@ def _symmetric(triangle: Tensor, side: int) -> Tensor:
     return square
 
 
-def require_shapes(stored: dict[str, Tensor], expected: dict[str, tuple[int, ...]]) -> None:
+def require_shapes(stored: dict[str, Tensor], expected: Mapping[str, tuple[int, ...]]) -> None:
     """Refuse stored tensors that are missing, surplus, of another shape or type, or not finite."""
 
     def fits(key: str) -> bool:

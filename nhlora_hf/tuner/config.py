@@ -232,10 +232,10 @@ class NHLoraConfig(AdapterRecord):
         require(
             self.head in HEADS, f"head must be one of {shortlist(HEADS)}, or registered first; not {self.head!r:.60}"
         )
-        stored_keys = vars(self).pop("_stored_keys", None)
+        stored_keys = self.__dict__.pop("_stored_keys", None)
         if stored_keys and "pooling" not in stored_keys:  # an earlier format
             absent = ADDED_OPTIONS.keys() - stored_keys
-            vars(self).update(upgraded_options({key: own for key, own in self.options().items() if key not in absent}))
+            self.__dict__.update(upgraded_options({key: own for key, own in self.options().items() if key not in absent}))
         if self.shared_rank is None:
             self.shared_rank = PAPER_SHARED_RANK if self.planner == "paper" else 0
         self._check_options()

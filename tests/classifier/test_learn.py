@@ -6,7 +6,6 @@ import torch
 from transformers import ViTForImageClassification
 
 from nhlora_hf import Classifier, NHLoraError
-from nhlora_hf.tuner.adapter import Adapter
 from tests.support import tiny
 from tests.support.processes import command, in_new_process, stored_tensors
 

@@ -201,9 +201,9 @@ def test_the_recorded_runs_fall_into_their_protocols_under_their_own_names():
     assert "86 classes, 13 tasks" in grocery.pop("grocery-chained") and len(set(grocery.values())) == 1
     assert found["grocery-nhlora"][1] == "nhlora, calibrated head"
     assert found["grocery-head"][1].startswith("nhlora --effort head,")
-    assert found["grocery-rehearse"][1].startswith("nhlora --rehearse_per_class 5,")
+    assert found["pcb_84-rehearse"][1].startswith("nhlora --rehearse_per_class 60,")
     assert "cut to 100 images" in found["whole_cifar100-head_fifth"][0].name
-    assert standing(found["grocery-nhlora"][0]).with_old_data.runs[0].name == "grocery-rehearse"
+    assert standing(found["grocery-nhlora"][0]).with_old_data.runs[0].name == "grocery-retrain"
     assert max(len(plotted(own)) for own in protocols) == 6
 
 
