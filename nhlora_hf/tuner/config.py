@@ -235,7 +235,8 @@ class NHLoraConfig(AdapterRecord):
         stored_keys = self.__dict__.pop("_stored_keys", None)
         if stored_keys and "pooling" not in stored_keys:  # an earlier format
             absent = ADDED_OPTIONS.keys() - stored_keys
-            self.__dict__.update(upgraded_options({key: own for key, own in self.options().items() if key not in absent}))
+            recorded = {name: value for name, value in self.options().items() if name not in absent}
+            self.__dict__.update(upgraded_options(recorded))
         if self.shared_rank is None:
             self.shared_rank = PAPER_SHARED_RANK if self.planner == "paper" else 0
         self._check_options()
