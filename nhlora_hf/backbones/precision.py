@@ -1,4 +1,4 @@
-"""A backbone whose linear layers multiply in bfloat16 or int8. All between them, and every adapter, stays float32."""
+"""A backbone that multiplies in bfloat16, or for an export in int8. The residual stream and the head stay float32."""
 
 import logging
 import math
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nhlora_hf.backbones.attention import BFLOAT16_ATTENTION
 from nhlora_hf.backbones.base import Backbone
 from nhlora_hf.backbones.registry import backbone_of
 from nhlora_hf.defaults import PRECISIONS
@@ -55,6 +56,10 @@ class Precision:
             return
         self._undo.close()
         self.name = name
+        if name == "bfloat16":
+            config = self.backbone.encoder.config
+            self._undo.callback(setattr, config, "_attn_implementation", config._attn_implementation)
+            _attend_in_bfloat16(self.backbone)
         for path, layer in _linear_layers(self.backbone):
             if name == "bfloat16":
                 self._undo.callback(_restore, layer, [weight.data.cpu() for weight in layer.parameters()])
@@ -76,9 +81,17 @@ class Precision:
 
 
 def multiply_in_bfloat16(model: Any) -> None:
-    """For good. Autocast would cast each weight at every step, and a CPU's bfloat16 attention is slow backwards."""
-    for path, layer in _linear_layers(backbone_of(model)):
+    """For good. Autocast would cast each weight at every step."""
+    backbone = backbone_of(model)
+    _attend_in_bfloat16(backbone)
+    for path, layer in _linear_layers(backbone):
         _in_bfloat16(path, layer)
+
+
+def _attend_in_bfloat16(backbone: Backbone) -> None:
+    config = backbone.encoder.config
+    if config._attn_implementation == "sdpa":  # any other is the user's choice
+        config._attn_implementation = BFLOAT16_ATTENTION
 
 
 def _linear_layers(backbone: Backbone) -> list[tuple[str, nn.Linear]]:

@@ -13,6 +13,7 @@ from transformers import Trainer
 
 from nhlora_hf.distributed import on_main_process
 from nhlora_hf.errors import require
+from nhlora_hf.memory import keeping_memory
 
 TRAINABLE_NAME = "trainable.safetensors"
 
@@ -34,7 +35,8 @@ class StepTrainer(Trainer):
         given, self.train_dataset = self.train_dataset, self._open_task.dataset
         self.model_accepts_loss_kwargs = False  # or Trainer would take our mean loss for a sum
         try:
-            yield
+            with keeping_memory():
+                yield
         finally:
             # The next task has other parameters, and nothing may keep this one's images.
             self.accelerator.unwrap_model(self.model_wrapped, keep_fp32_wrapper=False)

@@ -131,6 +131,8 @@ class Factors(AdapterPart):
         if not len(down):
             return outputs
         up = torch.cat([self.shared_B, *(self.slot_B[slot] for slot in slots)], dim=1).to(outputs.dtype).T
+        if inputs.dtype == torch.bfloat16:
+            down = down.bfloat16()
         inputs = inputs.to(down.dtype)
         in_place = not torch.is_grad_enabled()
 
@@ -154,6 +156,8 @@ class NHLoraLinear(NHLoraLayer):
         self.mix = mix
 
     def forward(self, inputs: Tensor) -> Tensor:
+        if self.base_layer.weight.dtype == torch.bfloat16:
+            inputs = inputs.bfloat16()  # once, for the frozen layer and the update
         outputs = self.base_layer(inputs)
         if (factors := self.part) is None:
             return outputs
