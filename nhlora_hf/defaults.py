@@ -1,7 +1,12 @@
-"""Defaults that `--help` shows, which it must know without importing torch."""
+"""Defaults and file names that the commands must know without importing torch."""
 
 DEFAULT_BASE = "facebook/dinov2-small"
 MAX_REVIEWED = 240  # images on the review page
-PRECISIONS = ("float32", "bfloat16", "int8", "auto")
-PROCESSOR_NAME = "preprocessor_config.json"
 MAX_IMAGE_SIZE = 1024
+BACKENDS = ("auto", "torch", "onnxruntime", "openvino")
+PRECISIONS = ("auto", "float32", "bfloat16")
+
+CONFIG_NAME = "adapter_config.json"
+PROCESSOR_NAME = "preprocessor_config.json"
+STATE_NAME = "continual_state.safetensors"
+INFERENCE_FILES = (CONFIG_NAME, "adapter_model.safetensors", PROCESSOR_NAME)

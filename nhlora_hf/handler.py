@@ -17,7 +17,9 @@ import math
 import os
 import struct
 import sys
-from collections.abc import Iterator, Mapping
+import unicodedata
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -70,6 +72,12 @@ LOW_BYTE_MODES = {
 } | {"LA;16B": "RGBA"}
 # What Pillow and the HEIC decoder raise for a damaged file.
 DAMAGE = (OSError, SyntaxError, ValueError, EOFError, RuntimeError, LookupError, TypeError, struct.error)
+UNKNOWN_DEFECT = "unknown defect"
+FUNCTIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "softmax": lambda logits: np.exp(logits - np.logaddexp.reduce(logits)),
+    "sigmoid": lambda logits: np.exp(-np.logaddexp(0, -logits)),
+    "none": lambda logits: logits,
+}
 Box = tuple[int, int, int, int]
 
 
@@ -402,10 +410,13 @@ def pixel_values(config: Mapping[str, Any], image: Image.Image) -> np.ndarray:
         width, height = config["crop_size"]["width"], config["crop_size"]["height"]
         left, top = (image.width - width) // 2, (image.height - height) // 2
         image = image.crop((left, top, left + width, top + height))
-    values = (np.asarray(image) * (config["rescale_factor"] if config.get("do_rescale") else 1.0)).astype(np.float32)
+    levels = np.arange(256)[:, None].repeat(3, axis=1)  # each level's value is worked out once, and then looked up
+    values = (levels * (config["rescale_factor"] if config.get("do_rescale") else 1.0)).astype(np.float32)
     if config.get("do_normalize"):
         values = (values - np.float32(config["image_mean"])) / np.float32(config["image_std"])
-    return values.transpose(2, 0, 1)
+    return np.stack(
+        [np.asarray(band.point(own.tolist(), "F")) for band, own in zip(image.split(), values.T, strict=True)]
+    )
 
 
 class Scored(NamedTuple):
@@ -413,17 +424,53 @@ class Scored(NamedTuple):
 
     logits: np.ndarray
     rejected: bool  # at the model's own rate
-    novelty: float  # NaN if the model has none
+    novelty: float = math.nan  # NaN if the model has none
+    anomaly: float = math.nan  # likewise
+
+    @classmethod
+    def each(cls, outputs: Mapping[str, np.ndarray]) -> list["Scored"]:
+        """From a batch's outputs by name."""
+        figures = [outputs[name].tolist() for name in cls._fields[1:] if name in outputs]
+        return list(map(cls, outputs["logits"], *figures))
+
+
+class Model(ABC):
+    """A classifier in any runtime. Several threads may use it at once.
+
+    Attributes:
+        classes: The names, in the order of the logits.
+        config: The contents of preprocessor_config.json. A multi-label model adds `label_thresholds`, and one that
+            knows what good images look like adds `normal_class`.
+    """
+
+    classes: list[str]
+    config: dict[str, Any]
+
+    def prepare(self, image: Image.Image) -> np.ndarray:
+        """[3, height, width], from an RGB image."""
+        _require(not self.config.get("needs_processor"), "this export needs its image processor; serve the adapter")
+        return pixel_values(self.config, image)
+
+    def pixels(self, image: bytes | Image.Image, max_pixels: int = MAX_PIXELS, heic: bool = True) -> np.ndarray:
+        """[3, height, width], from a file's bytes or a PIL image."""
+        shown = decode(image, self.config, max_pixels, heic)
+        require_not_thin(dict(self.config.get("size") or {}).get("shortest_edge"), shown, max_pixels)
+        return self.prepare(shown)
+
+    @abstractmethod
+    def score(self, pixels: np.ndarray) -> list[Scored]:
+        """For each image of a batch [B, 3, height, width]."""
 
 
 @dataclass(frozen=True)
 class Parameters:
-    """Those of Hugging Face's image-classification task, and rejection."""
+    """Those of Hugging Face's image-classification task, rejection, and the classes that can occur."""
 
     top_k: int = 5
-    function_to_apply: str = "softmax"
+    function_to_apply: str | None = None
     reject: bool = False
     reject_rate: float | None = None
+    only: Sequence[str] | None = None
 
     @classmethod
     def read(cls, given: object) -> "Parameters":
@@ -433,45 +480,83 @@ class Parameters:
         names = cls.__dataclass_fields__
         _require(given.keys() <= names.keys(), f"unknown parameter; choose from {', '.join(names)}")
         own = cls(**parsed(given))
-        _require(type(own.top_k) is int and own.top_k >= 1, "top_k must be a whole number, at least 1")
-        _require(own.function_to_apply in ("softmax", "sigmoid", "none"), "function_to_apply: softmax, sigmoid or none")
+        _require(type(own.top_k) is int and own.top_k >= 1, "top_k must be at least 1, and a whole number")
+        _require(own.function_to_apply in (None, *FUNCTIONS), "function_to_apply: softmax, sigmoid or none")
         _require(own.reject in (True, False), "reject must be true or false")
         rate = own.reject_rate
-        _require(rate is None or (type(rate) in (int, float) and 0 <= rate < 1), "reject_rate is a fraction below 1")
+        is_rate = rate is None or (isinstance(rate, int | float) and not isinstance(rate, bool) and 0 <= rate < 1)
+        _require(is_rate, "reject_rate is a fraction below 1, such as 0.05")
+        is_names = isinstance(own.only, list | tuple) and own.only and all(isinstance(name, str) for name in own.only)
+        _require(own.only is None or is_names, "only must be a list of one or more class names")
         return own
 
-    def rejects(self, scored: Scored) -> bool:
-        """Whether the image is to get no label."""
+    def rows(self, model: Model) -> np.ndarray:
+        """The numbers of the classes that may be answered."""
+        if self.only is None:
+            return np.arange(len(model.classes))
+        wanted = {unicodedata.normalize("NFC", name) for name in self.only}
+        unknown = wanted.difference(model.classes)
+        _require(not unknown, f"only names a class that the model does not know: {min(unknown, default='')!r:.60}")
+        return np.flatnonzero([name in wanted for name in model.classes])
+
+    def rejects(self, model: Model, scored: Scored) -> bool:
+        """Whether the image is to get no label. A model with a normal class always says so of an unknown defect."""
+        normal = model.config.get("normal_class")
         if self.reject_rate is None:
-            return self.reject and scored.rejected
-        _require(not math.isnan(scored.novelty), "reject_rate needs novelty, and this model has none")
-        return scored.novelty > 1 - self.reject_rate
+            return scored.rejected and (self.reject or normal is not None)
+        is_novel = scored.novelty > 1 - self.reject_rate
+        if normal is None:
+            _require(not math.isnan(scored.novelty), "reject_rate needs novelty, and this model has none")
+            return is_novel
+        return scored.anomaly > 1 - self.reject_rate and (is_novel or model.classes[scored.logits.argmax()] == normal)
 
-    def top(self, classes: list[str], scored: Scored) -> list[dict[str, Any]]:
-        """The likeliest classes, each as `label` and `score`."""
-        scores = logits = scored.logits.astype(np.float64)
-        if self.function_to_apply == "softmax":
-            scores = np.exp(logits - np.logaddexp.reduce(logits))
-        elif self.function_to_apply == "sigmoid":
-            scores = np.exp(-np.logaddexp(0, -logits))
-        rows = np.argsort(-logits, kind="stable")[: self.top_k]
-        return [{"label": classes[row], "score": float(scores[row])} for row in rows]
+    def answer(self, model: Model, scored: Scored) -> dict[str, Any]:
+        """A line of `predict --json`, with the `top_k` likeliest classes as `top`."""
+        rows, thresholds = self.rows(model), model.config.get("label_thresholds")
+        logits = scored.logits[rows].astype(np.float64)
+        scores = FUNCTIONS[self.function_to_apply or ("sigmoid" if thresholds else "softmax")](logits)
+        order = np.argsort(-logits, kind="stable")
 
-    def reply(self, classes: list[str], scored: Scored) -> list[dict[str, Any]]:
-        """`top`, or nothing for an image that is rejected."""
-        return [] if self.rejects(scored) else self.top(classes, scored)
+        def entries(places: np.ndarray) -> list[dict[str, Any]]:
+            return [{"label": model.classes[rows[place]], "score": float(scores[place])} for place in places]
+
+        top = entries(order[: self.top_k])
+        line = {"label": None if self.rejects(model, scored) else top[0]["label"], "score": top[0]["score"]}
+        line["novelty"] = None if math.isnan(scored.novelty) else scored.novelty
+        if not math.isnan(scored.anomaly):
+            line["anomaly"] = scored.anomaly
+        if thresholds:
+            applies = FUNCTIONS["sigmoid"](logits) >= np.take(thresholds, rows)
+            line["labels"] = entries(order[applies[order]])
+            line |= line["labels"][0] if line["labels"] else {"label": None}
+        return line | {"top": top}
+
+    def reply(self, model: Model, scored: Scored) -> list[dict[str, Any]]:
+        """As Hugging Face's task has it: the likeliest classes, or nothing for an image that is rejected."""
+        line = self.answer(model, scored)
+        if "labels" in line:
+            others = [entry | {"applies": False} for entry in line["top"] if entry not in line["labels"]]
+            return [entry | {"applies": True} for entry in line["labels"]] + others
+        if "anomaly" in line:
+            top = [{"label": UNKNOWN_DEFECT, "score": line["anomaly"]}] if line["label"] is None else line["top"]
+            return [entry | {"anomaly": line["anomaly"]} for entry in top]
+        return [] if line["label"] is None else line["top"]
 
 
 def parsed(parameters: Mapping[str, Any]) -> dict[str, Any]:
     """Those that are set, with numbers and truth values that came as text converted."""
 
-    def value(text: str) -> Any:
+    def value(name: str, text: str) -> Any:
+        if name == "only":
+            return [text]
         for kind in (int, float):
             with contextlib.suppress(ValueError):
                 return kind(text)
         return {"true": True, "false": False, "": True}.get(text.lower(), text)
 
-    return {name: value(own) if isinstance(own, str) else own for name, own in parameters.items() if own is not None}
+    return {
+        name: value(name, own) if isinstance(own, str) else own for name, own in parameters.items() if own is not None
+    }
 
 
 def request_parameters(request: Mapping[str, Any]) -> dict[str, Any]:
@@ -530,7 +615,25 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-class EndpointHandler:
+def onnx_session(model: bytes, threads: int, providers: tuple[str, ...] = ("CUDA", "CPU")) -> Any:
+    """An ONNX Runtime session. With 0 `threads`, it takes all cores."""
+    import onnxruntime  # here, as decoding alone does not need it
+
+    if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":
+        onnxruntime.disable_telemetry_events()  # in case it was imported before this module
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads would slow the decoding
+    available = [name for name in onnxruntime.get_available_providers() if name.startswith(providers)]
+    return onnxruntime.InferenceSession(model, options, available)
+
+
+def allowed_threads() -> int:
+    """As `OMP_NUM_THREADS` has it, or 0 for no limit."""
+    return int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or 0)
+
+
+class EndpointHandler(Model):
     """An exported folder. Several threads may call it at once.
 
     Args:
@@ -538,34 +641,17 @@ class EndpointHandler:
     """
 
     def __init__(self, path: str | Path = "") -> None:
-        import onnxruntime  # here, as decoding alone does not need it
-
-        if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":
-            onnxruntime.disable_telemetry_events()  # in case it was imported before this module
         model, self.classes, self.config = read_export(Path(path or Path(__file__).parent))
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or 0)
-        options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads would slow the decoding
-        providers = [name for name in onnxruntime.get_available_providers() if name.startswith(("CUDA", "CPU"))]
-        self.session = onnxruntime.InferenceSession(model, options, providers)
+        self.session = onnx_session(model, allowed_threads())
         shapes = {output.name: output.shape for output in self.session.get_outputs()}
         _require(shapes["logits"][1] == len(self.classes), MIXED)
         needs_id = "has_export_id" in self.session.get_modelmeta().custom_metadata_map
         _require("export_id" in self.config or not needs_id, MIXED)
-        self._outputs = [name for name in ("logits", "rejected", "novelty") if name in shapes]
-
-    def pixels(self, image: bytes | Image.Image, max_pixels: int = MAX_PIXELS, heic: bool = True) -> np.ndarray:
-        """[3, height, width], from a file's bytes or a PIL image."""
-        _require(not self.config.get("needs_processor"), "this export needs its image processor; serve the adapter")
-        shown = decode(image, self.config, max_pixels, heic)
-        require_not_thin(self.config["size"].get("shortest_edge"), shown, max_pixels)
-        return pixel_values(self.config, shown)
+        self._outputs = [name for name in Scored._fields if name in shapes]
 
     def score(self, pixels: np.ndarray) -> list[Scored]:
-        """For each image of a batch [B, 3, height, width]."""
-        logits, rejected, *rest = self.session.run(self._outputs, {"pixel_values": pixels})
-        novelties = rest[0].tolist() if rest else [math.nan] * len(logits)  # the earliest exports have none
-        return list(map(Scored, logits, rejected.tolist(), novelties))
+        outputs = self.session.run(self._outputs, {"pixel_values": pixels})
+        return Scored.each(dict(zip(self._outputs, outputs, strict=True)))
 
     def __call__(self, data: dict[str, Any]) -> list[dict[str, Any]]:
         """The likeliest classes as `label` and `score`, or an empty list for an image that is rejected.
@@ -577,7 +663,7 @@ class EndpointHandler:
         pixels = self.pixels(image if isinstance(image, bytes | Image.Image) else from_base64(image))
         if isinstance(image, Image.Image):
             _require_unclipped(image, self.config.get("bit_depth"))
-        return parameters.reply(self.classes, self.score(pixels[None])[0])
+        return parameters.reply(self, self.score(pixels[None])[0])
 
 
 def _files(path: Path) -> list[Path]:
@@ -595,6 +681,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--top_k", type=int, default=1, help="how many classes to give for each image")
     parser.add_argument("--reject", action="store_true", help="give no label to an image unlike every class")
     parser.add_argument("--reject_rate", type=float, help="reject, so that this share of known images goes too")
+    parser.add_argument("--only", nargs="+", metavar="CLASS", help="answer only with these classes")
     options = vars(parser.parse_args(argv))
     files = [file for path in options.pop("paths") for file in _files(path)]
     try:
@@ -610,14 +697,12 @@ def main(argv: list[str] | None = None) -> int:
     for file in files:
         try:
             (scored,) = handler.score(handler.pixels(file.read_bytes())[None])
-            top, rejected = parameters.top(handler.classes, scored), parameters.rejects(scored)
+            line = {"path": str(file)} | parameters.answer(handler, scored)
         except (OSError, ValueError) as error:
             print(f"{str(file)!r}: {error}", file=sys.stderr)
             status = 1
             continue
-        line = {"path": str(file), "label": None if rejected else top[0]["label"], "score": top[0]["score"]}
-        line["novelty"] = None if math.isnan(scored.novelty) else scored.novelty
-        print(json.dumps(line | ({"top": top} if parameters.top_k > 1 else {})), flush=True)
+        print(json.dumps({key: own for key, own in line.items() if key != "top" or parameters.top_k > 1}), flush=True)
     return status
 
 

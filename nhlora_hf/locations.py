@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from huggingface_hub import HfApi, constants, try_to_load_from_cache
-from huggingface_hub.errors import HfHubHTTPError
+import huggingface_hub  # its client is slow to import, and loads only when it is used
+from huggingface_hub import constants
 
 from nhlora_hf.errors import first_line, require
 from nhlora_hf.text import printable
@@ -75,9 +75,9 @@ def staleness(repo: str, revision: str | None = None, cache_dir: str | None = No
     if Path(repo).expanduser().exists() or is_pinned(revision) or constants.HF_HUB_OFFLINE:
         return None
     try:
-        HfApi(token=token).model_info(repo, revision=revision)
+        huggingface_hub.HfApi(token=token).model_info(repo, revision=revision)
     except Exception as error:
-        cached = try_to_load_from_cache(repo, "adapter_config.json", cache_dir, revision)
+        cached = huggingface_hub.try_to_load_from_cache(repo, "adapter_config.json", cache_dir, revision)
         if isinstance(cached, str):
             notice = stale_notice(repo, Path(cached).parent, error)
             logger.warning("%s", notice)
@@ -112,6 +112,8 @@ def hub_failure(error: BaseException, advice: str) -> str:
         error: What the call raised. transformers and datasets wrap the Hub's answer, so its causes are searched too.
         advice: The way out, unless the Hub is switched off or answered 401, 403 or 429.
     """
+    from huggingface_hub.errors import HfHubHTTPError
+
     if constants.HF_HUB_OFFLINE:
         return "this needs the Hub, and HF_HUB_OFFLINE is set; run it once online"
     cause = next((cause for cause in causes(error) if isinstance(cause, HfHubHTTPError)), None)

@@ -72,7 +72,7 @@ class StoredAdapter:
 
     def load(self) -> Any:
         from nhlora_hf.classifier.loading import load_model
-        from nhlora_hf.storage.folder import INFERENCE_FILES
+        from nhlora_hf.defaults import INFERENCE_FILES
         from nhlora_hf.tuner.state import StateSource
 
         unknown = sorted(self.options.keys() - {"dtype", "device_map"})

@@ -10,9 +10,9 @@ from tests.support.processes import ROOT, succeed
 PACKAGE = ROOT / "nhlora_hf"
 # Each may import only from those before it.
 LAYERS = (
-    "handler defaults results errors text fields registry locations distributed devices copies data backbones heads "
-    "tuner storage learning evaluation trainer review serving classifier pipeline bench cli registration __init__ "
-    "__main__"
+    "handler defaults results errors text fields registry locations distributed memory devices copies data "
+    "backbones heads tuner storage learning evaluation trainer review serving classifier pipeline bench "
+    "cli registration __init__ __main__"
 )
 
 

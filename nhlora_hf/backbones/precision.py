@@ -14,7 +14,7 @@ from nhlora_hf.backbones.attention import BFLOAT16_ATTENTION
 from nhlora_hf.backbones.base import Backbone
 from nhlora_hf.backbones.registry import backbone_of
 from nhlora_hf.defaults import PRECISIONS
-from nhlora_hf.errors import require, require_known
+from nhlora_hf.errors import require_known
 
 MIN_WIDTH = 192  # ViT-Tiny's. In a narrower backbone there is little to multiply, and as much to cast
 LEVELS = 127
@@ -22,26 +22,26 @@ MIXED = 32  # channels that are rotated together
 logger = logging.getLogger(__name__)
 
 
-def fast_precisions(device: torch.device) -> list[str]:
-    """Those that the device has units for. Emulated, either is slower than float32."""
+def has_bfloat16_units(device: torch.device) -> bool:
+    """Emulated, it is slower than float32."""
     if device.type == "cuda":
-        return ["bfloat16"] if torch.cuda.is_bf16_supported(including_emulation=False) else []
-    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
-        return []
-    units = torch.cpu.get_capabilities()
-    return [name for name, unit in [("bfloat16", "avx512_bf16"), ("int8", "avx512_vnni")] if units.get(unit)]
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    is_usable = device.type == "cpu" and torch.backends.mkldnn.is_available()
+    return is_usable and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
-def chosen_precision(asked: str, device: torch.device, width: int, learning: bool = False) -> str:
+def is_wide(width: int) -> bool:
+    """Whether a backbone has enough to multiply to gain from another precision or runtime."""
+    return width >= MIN_WIDTH
+
+
+def chosen_precision(asked: str, device: torch.device, width: int) -> str:
     """What `asked` comes to, for a backbone of this width."""
     require_known([asked], PRECISIONS, "precision")
-    require(asked != "int8" or not learning, "int8 cannot learn; choose float32, bfloat16 or auto")
-    require(asked != "int8" or device.type == "cpu", "int8 runs only on the CPU; choose float32, bfloat16 or auto")
-    fast = fast_precisions(device)
-    if asked == "auto":  # never int8, whose speed depends on more than its units
-        return "bfloat16" if "bfloat16" in fast and width >= MIN_WIDTH else "float32"
-    if asked not in ("float32", *fast):
-        logger.warning("torch finds no %s units on this device, so float32 would probably be faster", asked)
+    if asked == "auto":
+        return "bfloat16" if has_bfloat16_units(device) and is_wide(width) else "float32"
+    if asked == "bfloat16" and not has_bfloat16_units(device):
+        logger.warning("torch finds no bfloat16 units on this device, so float32 would probably be faster")
     return asked
 
 

@@ -1,6 +1,5 @@
 """`calibrate`: the softmax scale and the novelty scores, fitted to images from where the classifier is used."""
 
-import logging
 from typing import Any
 
 import numpy as np
@@ -26,7 +25,6 @@ MAX_IMAGES = 4096  # more change nothing that can be measured
 WEIGHT = 1000.0
 BATCH_SIZE = 8
 BINS = 15
-logger = logging.getLogger(__name__)
 
 
 def calibrate_on(adapter: Adapter, processor: Any, examples: Examples) -> dict[str, Any]:

@@ -2,9 +2,11 @@
 
 import dataclasses
 import logging
+import math
 import tempfile
+import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
@@ -16,8 +18,9 @@ from nhlora_hf.backbones.loading import load_backbone, whole_image_processor
 from nhlora_hf.backbones.precision import Precision, chosen_precision
 from nhlora_hf.classifier.findings import announce, announce_precision, announce_sorting, findings
 from nhlora_hf.classifier.label_checks import name_mapping, renamed, require_clear_names, require_labels_exist
-from nhlora_hf.classifier.loading import load_model
-from nhlora_hf.classifier.predicting import FilePath, Images, Prediction, embeddings, named, pixel_batches, predictions
+from nhlora_hf.classifier.predicting import FilePath, Images, Prediction, count_of, named, pixel_batches, predictions
+from nhlora_hf.classifier.routes import check_request, choose_model, load_stored
+from nhlora_hf.classifier.scorer import Scorer
 from nhlora_hf.data.images import Source
 from nhlora_hf.data.lazy import datasets
 from nhlora_hf.data.preprocessing import require_rgb
@@ -26,19 +29,21 @@ from nhlora_hf.data.splits import LoadOptions
 from nhlora_hf.data.streams import EVALUATED, Task
 from nhlora_hf.data.tree import IMAGE_SUFFIXES
 from nhlora_hf.defaults import DEFAULT_BASE, MAX_REVIEWED
-from nhlora_hf.distributed import on_main_process
+from nhlora_hf.distributed import as_on_main_host, on_main_process
 from nhlora_hf.errors import require
 from nhlora_hf.learning.interface import is_nhlora
 from nhlora_hf.learning.open_task import method_of
 from nhlora_hf.learning.processors import keep_processor
+from nhlora_hf.serving.cache import Stored
+from nhlora_hf.serving.runtimes import Route, RoutedModel
 from nhlora_hf.storage.delivery import require_writable
-from nhlora_hf.storage.download import require_current
-from nhlora_hf.storage.folder import save_model, saved_processor
+from nhlora_hf.storage.folder import require_current, save_model, saved_processor
 from nhlora_hf.text import expand_home
 from nhlora_hf.tuner.adapter import Adapter
 from nhlora_hf.tuner.config import NHLoraConfig
 
 Data: TypeAlias = "str | Path | datasets.Dataset | Iterable[Any]"
+_choosing = threading.Lock()
 logger = logging.getLogger(__name__)
 
 
@@ -54,6 +59,9 @@ class Classifier:
         self.model, self.processor = model.eval(), processor
         keep_processor(model, processor)
         self._lowered: Precision | None = None
+        self._request = Route("auto", "auto")
+        self._stored: tuple[object, Stored | None] = (None, None)  # each with the `_condition` for which it holds
+        self._chosen: tuple[object, RoutedModel | None] = (None, None)
         self._size_is_open = False  # whether the first round may choose a larger image size
         self._locations: list[str] = []  # where it was loaded or saved, beside which earlier versions may be
 
@@ -77,26 +85,33 @@ class Classifier:
         return classifier
 
     @classmethod
-    def load(cls, adapter: str | Path, *, base_model: str | None = None) -> Self:
+    def load(cls, adapter: str | Path, *, base_model: str | None = None, backend: str = "auto") -> Self:
         """Load an adapter with its backbone and preprocessing.
 
         Args:
             adapter: A folder, `user/repo` or `user/repo@task-003`.
             base_model: Where the backbone is now, if it has moved.
+            backend: The runtime of `predict` and `evaluate`: `torch`, `onnxruntime`, `openvino`, or `auto` for the
+                fastest. `torch` runs in float32, and the others in the fastest precision that keeps the scores.
         """
-        classifier = cls(*load_model(adapter, base_model and expand_home(base_model)))
+        request = Route(backend, "float32" if backend == "torch" else "auto")
+        check_request(request)
+        model, processor, stored = load_stored(adapter, base_model and expand_home(base_model))
+        classifier = cls(model, processor)
+        classifier._request, classifier._stored = request, (classifier._condition(), stored)
         classifier._locations.append(expand_home(adapter))
         return classifier
 
     @classmethod
-    def from_pretrained(cls, adapter: str | Path, *, base_model: str | None = None) -> Self:
+    def from_pretrained(cls, adapter: str | Path, *, base_model: str | None = None, backend: str = "auto") -> Self:
         """`load`, under the name that Hugging Face's libraries use.
 
         Args:
             adapter: A folder, `user/repo` or `user/repo@task-003`.
             base_model: Where the backbone is now, if it has moved.
+            backend: As for `load`.
         """
-        return cls.load(adapter, base_model=base_model)
+        return cls.load(adapter, base_model=base_model, backend=backend)
 
     @classmethod
     def combine(
@@ -149,23 +164,56 @@ class Classifier:
         return self._lowered
 
     @property
+    def backend(self) -> str:
+        """The runtime in which it predicts. `auto` chooses at the first use, and keeps its choice."""
+        return self._routed().route.backend
+
+    @property
     def precision(self) -> str:
-        """The one in which it predicts: `float32`, unless `to` was given another."""
-        return self._lowered.name if self._lowered else "float32"
+        """The precision of the backbone in that runtime."""
+        return self._routed().route.precision
 
     def to(self, device: str | torch.device, *, precision: str = "float32") -> Self:
-        """Move the model, and choose the precision of `predict`, `embed` and `evaluate` there.
+        """Move the model, and choose the precision of `predict` and `evaluate` there.
 
         Args:
             device: As for torch.
-            precision: `float32`, `bfloat16`, `int8`, or `auto` for the fastest that the device has units for. Only the
-                backbone's linear layers change, and going back to `float32` loses nothing.
+            precision: `float32`, `bfloat16`, or `auto` for the fastest that keeps the scores. Going back to `float32`
+                loses nothing.
         """
-        chosen = chosen_precision(precision, torch.device(device), self._precision.backbone.width)
+        request = Route(self._request.backend, precision)
+        check_request(request)
         self._precision.set("float32")
         self.model.to(device)
-        self._precision.set(chosen)
+        if precision != "auto" or not is_nhlora(self.model):
+            self._precision.set(chosen_precision(precision, self.model.device, self._precision.backbone.width))
+        self._request = request
         return self
+
+    def _condition(self) -> object:
+        """Changes with whatever makes a copy of the model out of date."""
+        if not is_nhlora(self.model):
+            return None
+        adapter = Adapter(self.model)
+        return adapter.name, adapter.config.fingerprint, adapter.model.dtype, self.processor.to_dict()
+
+    def _scorer(self) -> Scorer:
+        """The model itself, in torch."""
+        return Scorer(self.model, self.processor, self._precision.name)
+
+    def _current(self) -> Stored | None:
+        """The files that it was loaded from, unless it has changed since."""
+        return self._stored[1] if self._stored[0] == self._condition() else None
+
+    def _routed(self, images: float = 1) -> RoutedModel:
+        """What answers. It stays the same until the classifier changes, so that no score depends on its batch."""
+        key = self._condition(), self._request, self.model.device, self._precision.name
+        with _choosing:
+            if self._chosen[0] != key:
+                live = self._scorer()
+                chosen = choose_model(live, self._request, self._current(), images)
+                self._chosen = key, None if chosen is live else chosen
+            return self._chosen[1] or self._scorer()
 
     def save(self, output_dir: str | Path) -> None:
         """Write the adapter, whole or not at all.
@@ -239,7 +287,9 @@ class Classifier:
         from nhlora_hf.serving.export import export
 
         adapter, folder = self._adapter("export"), Path(expand_home(output_dir))
-        batches = None if check_on is None else pixel_batches(self.processor, named(check_on, None), adapter.device)
+        batches = (
+            None if check_on is None else map(torch.from_numpy, pixel_batches(self._scorer(), named(check_on, None)))
+        )
         with self._precision.using("float32"):
             return export(adapter, self.processor, folder, reject_rate, precision, batches, force)
 
@@ -335,14 +385,16 @@ class Classifier:
 
         task, chooses_size = delivery.task, self._size_is_open and first
         if finished is not None:
-            processor = saved_processor(folder)
+            processor = saved_processor(as_on_main_host(folder))
         else:
             learning.check_round(self.model, task, args.seed, force)
             processor = learning.round_processor(
                 self.processor, [task.train, *filter(None, [task.rehearse])], bit_depth, first, args
             )
             if not (trust_labels or unlabeled or learning.begun_with(args)):
-                on_main_process(lambda: require_plausible_labels(self.model, processor, self.classes, delivery))
+                self.model.to(args.device)
+                with self._precision.using(precision):
+                    on_main_process(lambda: require_plausible_labels(Scorer(self.model, processor), delivery))
             if chooses_size and not dry_run:
                 self.model.to(args.device)
                 with self._precision.using(precision):
@@ -492,6 +544,7 @@ class Classifier:
         top_k: int = 1,
         reject: bool = False,
         reject_rate: float | None = None,
+        only: Sequence[str] | None = None,
         image_column: str | None = None,
     ) -> list[Prediction]:
         """Classify images, and return a list even for one. Several threads may call this at once.
@@ -502,6 +555,8 @@ class Classifier:
             top_k: How many classes to give for each.
             reject: Give no label to an image unlike every class, at the adapter's own rate.
             reject_rate: Reject so that this share of known images goes too: where `novelty` is above 1 less this.
+                With a normal class, it is the false-alarm rate.
+            only: The classes that can occur. No other is answered, and their scores add up to 1.
             image_column: Needed when more than one column of a data set fits.
         """
         paths: list[str | None] = []
@@ -511,9 +566,9 @@ class Classifier:
                 paths.append(str(name) if isinstance(name, FilePath) else None)
                 yield name, source
 
-        batches = pixel_batches(self.processor, noting_paths(), self.model.device)
-        answers = list(predictions(self.model, batches, top_k, reject, reject_rate))
-        return [dataclasses.replace(answer, path=path) for answer, path in zip(answers, paths, strict=True)]
+        model = self._routed(count_of(images))
+        answers = predictions(model, noting_paths(), top_k=top_k, reject=reject, reject_rate=reject_rate, only=only)
+        return [dataclasses.replace(answer, path=paths[index]) for index, answer in enumerate(answers)]
 
     def embed(self, images: Images, *, image_column: str | None = None) -> np.ndarray:
         """The adapted model's features [images, width], in float32 and of length 1. A round that trains moves them.
@@ -522,7 +577,9 @@ class Classifier:
             images: As for `predict`.
             image_column: Needed when more than one column of a data set fits.
         """
-        return embeddings(self.model, pixel_batches(self.processor, named(images, image_column), self.model.device))
+        scorer = self._scorer()
+        parts = list(map(scorer.embed, pixel_batches(scorer, named(images, image_column))))
+        return np.concatenate(parts or [np.zeros((0, self._precision.backbone.width), np.float32)])
 
     def evaluate(
         self,
@@ -576,7 +633,12 @@ class Classifier:
             require_clear_names(examples.classes, [*self.classes, *(against.classes if against else [])], {})
         if len(self.classes) == 1:
             logger.warning("the adapter knows one class, which is its answer to every image, so no score can be wrong")
-        return evaluation(self, against, examples, tolerance, min_recall, reject, reject_rate)
+        models, learners = [], [own.model for own in (self, against) if own]
+        with against._precision.using(self._precision.name) if against else nullcontext():
+            models.append(self._routed(len(examples)) if all(map(is_nhlora, learners)) else self._scorer())
+            if against:  # by the same route, so that rounding cannot fail the gate
+                models.append(choose_model(against._scorer(), models[0].route, against._current(), math.inf))
+            return evaluation(models, learners, examples, tolerance, min_recall, reject, reject_rate)
 
     def review(
         self,

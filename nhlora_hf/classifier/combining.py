@@ -18,6 +18,7 @@ from nhlora_hf.classifier.loading import load_model
 from nhlora_hf.data.decoding import DECODING_KEYS, shared_decoding
 from nhlora_hf.data.sources import Splits
 from nhlora_hf.data.splits import LoadOptions
+from nhlora_hf.defaults import STATE_NAME
 from nhlora_hf.errors import NHLoraError, require, shortlist
 from nhlora_hf.heads.registry import HEADS
 from nhlora_hf.learning.combine.classes import Ledger, join_ledgers, read_ledger
@@ -34,13 +35,18 @@ from nhlora_hf.review.reading import read_known
 from nhlora_hf.storage.adapter_format import read_snapshot
 from nhlora_hf.storage.ancestors import find_ancestor
 from nhlora_hf.storage.delivery import require_writable
-from nhlora_hf.storage.download import fetch_adapter, require_current
-from nhlora_hf.storage.folder import METHOD_CONFIG_NAME, require_storable, save_model, saved_processor
+from nhlora_hf.storage.folder import (
+    METHOD_CONFIG_NAME,
+    fetch_adapter,
+    require_current,
+    require_storable,
+    save_model,
+    saved_processor,
+)
 from nhlora_hf.text import expand_home
 from nhlora_hf.tuner.adapter import Adapter, Snapshot
 from nhlora_hf.tuner.config import NHLoraConfig
 from nhlora_hf.tuner.log import ParentRecord
-from nhlora_hf.tuner.state import STATE_NAME
 
 MAX_ADAPTERS = 64
 MAX_IMAGES = 512

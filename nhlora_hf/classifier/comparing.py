@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from nhlora_hf.classifier.predicting import named, pixel_batches, predictions
+from nhlora_hf.classifier.predicting import named, predictions
 from nhlora_hf.data.images import Source
 from nhlora_hf.learning.index import ImageIndex
 from nhlora_hf.learning.state import class_counts, read_index
@@ -70,7 +70,7 @@ def _changed_images(old: ImageIndex, new: ImageIndex, renamed: dict[str, str]) -
 def _changed_answers(old: Any, new: Any, images: Any, column: str | None, became: dict[str, str]) -> dict[str, Any]:
     changed, count = [], 0
     for batch in _batched(named(images, column)):
-        answers = (predictions(own.model, pixel_batches(own.processor, batch, own.model.device)) for own in (old, new))
+        answers = (predictions(own._scorer(), batch) for own in (old, new))
         for (name, _), before, after in zip(batch, *answers, strict=True):
             if became[before.top[0][0]] != after.label:
                 scores = {"first_score": before.score, "second_score": after.score}

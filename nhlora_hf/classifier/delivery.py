@@ -1,25 +1,23 @@
 """Sorting the data of a round by what the adapter already knows of it, so that every image counts once."""
 
-import logging
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from nhlora_hf.classifier.label_checks import MAX_PAIRS_SHOWN, without_conflicts
-from nhlora_hf.classifier.predicting import Prediction, pixel_batches, predictions
+from nhlora_hf.classifier.predicting import Prediction, predictions
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.streams import Task
 from nhlora_hf.errors import require, shortlist
 from nhlora_hf.learning.index import ImageIndex, image_keys, label_keys
+from nhlora_hf.serving.runtimes import RoutedModel
 
 MIN_CHECKED = 5  # new images of a known class; fewer say nothing about a batch
 FIRST_CHECKED, MOST_CHECKED = 6, 24
 CONTRADICTED = 1 / 3  # an image's label is contradicted if it gets less than this share of the best class's score
 UNLIKE = 0.99  # the novelty above which an image is like no class, and so contradicts no label
-logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -90,8 +88,9 @@ def _distinct(examples: Examples) -> Examples:
     return examples if len(firsts) == len(examples) else examples.select(firsts.values())
 
 
-def require_plausible_labels(model: Any, processor: Any, classes: list[str], delivery: Delivery) -> None:
+def require_plausible_labels(model: RoutedModel, delivery: Delivery) -> None:
     """Refuse a round in which most new images of a known class are recognised as another known class."""
+    classes = model.classes
     if delivery.task is None or len(classes) < 2:
         return
     examples, known, doubts = delivery.task.train, set(classes), []
@@ -99,7 +98,7 @@ def require_plausible_labels(model: Any, processor: Any, classes: list[str], del
 
     def rivals(indices: list[int], label: str) -> list[str]:
         images = ((examples.name(index), examples.source(index)) for index in indices)
-        answers = predictions(model, pixel_batches(processor, images, model.device), top_k=len(classes))
+        answers = predictions(model, images, top_k=len(classes))
         return [answer.top[0][0] for answer in answers if contradicts(answer, label)]
 
     for name in filter(known.__contains__, examples.classes):

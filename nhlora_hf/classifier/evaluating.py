@@ -8,14 +8,14 @@ import numpy as np
 import torch
 
 from nhlora_hf.classifier import gate
-from nhlora_hf.classifier.predicting import Prediction, pixel_batches, predictions
+from nhlora_hf.classifier.predicting import Prediction, predictions
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.errors import require, shortlist
 from nhlora_hf.evaluation.class_report import class_report
 from nhlora_hf.learning.index import image_keys
 from nhlora_hf.learning.interface import is_nhlora
-from nhlora_hf.learning.open_task import method_of
 from nhlora_hf.learning.state import read_index
+from nhlora_hf.serving.runtimes import RoutedModel
 from nhlora_hf.tuner.adapter import Adapter
 from nhlora_hf.tuner.state import StateUnreachableError
 
@@ -24,27 +24,29 @@ Answers = dict[int, Prediction]  # by the image's index
 
 
 def evaluation(
-    new: Any,
-    old: Any | None,
+    models: list[RoutedModel],
+    learners: list[Any],
     examples: Examples,
     tolerance: float | None,
     min_recall: float | None,
     reject: bool,
     reject_rate: float | None,
 ) -> dict[str, Any]:
-    """What `Classifier.evaluate` returns. `new` and `old` are classifiers."""
-    labels = examples.labels
-    report, answers = _score(new.model, new.processor, examples, reject, reject_rate)
-    report["split"] = examples.split
-    report["learnt"] = _learnt([new.model, *([old.model] if old else [])], examples)
+    """What `Classifier.evaluate` returns. `models` are the new one and any old one, which answer for the `learners`."""
+    labels, new, old = examples.labels, models[0], next(iter(models[1:]), None)
+    report, answers = _score(new, examples, reject, reject_rate)
+    if "rejection" in report:
+        rate = Adapter(learners[0]).config.reject_rate if reject_rate is None else reject_rate
+        report["rejection"] = {"reject_rate": rate} | _rejection(labels, report["rejection"], answers, rate)
+    report |= {"split": examples.split, **new.route._asdict(), "learnt": _learnt(learners, examples)}
     if old is not None:
-        old_report, old_answers = _score(old.model, old.processor, examples)
+        old_report, old_answers = _score(old, examples)
         now_right = _right(labels, answers) & old_answers.keys()
         report |= gate.compare(labels, report, old_report, now_right, _right(labels, old_answers))
         known = set(old.classes)
         report["new_classes"] = [name for name in new.classes if name not in known]
     if old is not None or min_recall is not None:
-        report |= gate.verdict(report, new.classes, old and old.classes, set(labels), tolerance, min_recall)
+        report |= gate.verdict(report, new.classes, old.classes if old else None, set(labels), tolerance, min_recall)
     return report
 
 
@@ -68,15 +70,14 @@ def _learnt(models: list[Any], examples: Examples) -> list[str]:
 
 
 def _score(
-    model: Any, processor: Any, examples: Examples, reject: bool = False, reject_rate: float | None = None
+    model: RoutedModel, examples: Examples, reject: bool = False, reject_rate: float | None = None
 ) -> tuple[dict[str, Any], Answers]:
     """The report, and the answers for the images of known classes. Only `rejection` counts a rejected image."""
-    known, labels, reject = set(method_of(model).classes), examples.labels, reject or reject_rate is not None
+    known, labels, reject = set(model.classes), examples.labels, reject or reject_rate is not None
     require(known & set(labels), f"the adapter knows none of the data's classes ({shortlist(examples.classes)})")
     indices = [index for index, label in enumerate(labels) if reject or label in known]
     images = ((examples.name(index), examples.source(index)) for index in indices)
-    batches = pixel_batches(processor, images, model.device, slack=0)
-    every = dict(zip(indices, predictions(model, batches, 1, reject, reject_rate), strict=True))
+    every = dict(zip(indices, predictions(model, images, 0, reject=reject, reject_rate=reject_rate), strict=True))
     answers = {index: answer for index, answer in every.items() if labels[index] in known}
     report = class_report([labels[index] for index in answers], [answer.top[0][0] for answer in answers.values()])
     errors = [
@@ -86,8 +87,7 @@ def _score(
     ]
     report |= {"unknown_classes": [name for name in examples.classes if name not in known], "errors": errors}
     if reject:
-        rate = Adapter(model).config.reject_rate if reject_rate is None else reject_rate
-        report["rejection"] = {"reject_rate": rate} | _rejection(labels, every, answers, rate)
+        report["rejection"] = every
     return report, answers
 
 

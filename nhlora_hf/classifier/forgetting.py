@@ -13,7 +13,7 @@ from nhlora_hf.learning.forgetting import Forgotten, Version, forget_images, for
 from nhlora_hf.learning.state import read_state
 from nhlora_hf.storage.adapter_format import read_snapshot
 from nhlora_hf.storage.ancestors import find_ancestor
-from nhlora_hf.storage.download import fetch_adapter
+from nhlora_hf.storage.folder import fetch_adapter
 from nhlora_hf.tuner.adapter import Adapter
 
 BATCH_SIZE = 8

@@ -3,9 +3,10 @@
 import logging
 from typing import Any
 
+from nhlora_hf.defaults import STATE_NAME
 from nhlora_hf.learning.state import class_counts
 from nhlora_hf.tuner.adapter import Adapter
-from nhlora_hf.tuner.state import STATE_NAME, StateUnreachableError
+from nhlora_hf.tuner.state import StateUnreachableError
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,6 @@ import logging
 import re
 import shlex
 import unicodedata
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -93,13 +92,16 @@ def require_clear_names(
 
 def without_conflicts(parts: Sequence[Examples]) -> list[Examples]:
     """Leave out and name every image whose pixels occur under more than one label."""
-    labels: dict[bytes, dict[str, tuple[Examples, int]]] = defaultdict(dict)
-    for part in parts:
-        for index, (digest, label) in enumerate(zip(part.digests(), part.labels, strict=True)):
-            labels[digest].setdefault(label, (part, index))
-    conflicts = {digest: places for digest, places in labels.items() if len(places) > 1}
+    first: dict[bytes, str] = {}
+    pairs = (pair for part in parts for pair in zip(part.digests(), part.labels, strict=True))
+    conflicts: dict[bytes, dict[str, tuple[Examples, int]]] = {
+        digest: {} for digest, label in pairs if first.setdefault(digest, label) != label
+    }
     if not conflicts:
         return list(parts)
+    for part in parts:
+        for index, (digest, label) in enumerate(zip(part.digests(), part.labels, strict=True)):
+            conflicts.get(digest, {}).setdefault(label, (part, index))
     named = [" = ".join(part.name(index) for part, index in places.values()) for places in conflicts.values()]
     problem = f"the same image is in more than one class: {shortlist(named, MAX_PAIRS_SHOWN)}"
     return leave_out(parts, conflicts, problem)

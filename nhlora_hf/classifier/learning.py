@@ -25,7 +25,7 @@ from nhlora_hf.data.decoding import round_decoding
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.hold_out import held_groups, split_off
 from nhlora_hf.data.streams import Task
-from nhlora_hf.distributed import on_main_process
+from nhlora_hf.distributed import as_on_main_host, on_each_host, on_main_process
 from nhlora_hf.errors import NHLoraError, first_line, require, shortlist
 from nhlora_hf.learning.interface import log_entry
 from nhlora_hf.learning.nhlora import NHLora
@@ -40,7 +40,6 @@ from nhlora_hf.trainer.publishing import Publisher
 from nhlora_hf.trainer.run_folder import LOCK_NAME, RunFolder
 from nhlora_hf.trainer.trainer import ContinualTrainer
 from nhlora_hf.tuner.adapter import Adapter, Snapshot
-from nhlora_hf.tuner.state import StateSource
 
 NOTHING_NEW = "no image is new or relabelled"
 logger = logging.getLogger(__name__)
@@ -210,9 +209,7 @@ def finished_round(output_dir: Path) -> Snapshot | None:
     """
     if not on_main_process((output_dir / CONFIG_NAME).is_file):
         return None
-    finished = read_snapshot(output_dir)
-    finished.config.state_source = StateSource.stored(str(output_dir), None, {})
-    return finished
+    return read_snapshot(as_on_main_host(output_dir))
 
 
 def require_same_round(
@@ -229,7 +226,7 @@ def require_same_round(
         seed: The one that chooses the images to hold back.
         bit_depth: The one that the user chose, if any.
     """
-    adapter, theirs, saved = Adapter(model), finished.config, saved_processor(output_dir)
+    adapter, theirs, saved = Adapter(model), finished.config, saved_processor(as_on_main_host(output_dir))
     ours, state = adapter.config, theirs.state_source.get()
     last = state.log[-1] if state and state.log else {}
     agreements = {
@@ -278,10 +275,14 @@ def begun_with(args: ContinualArguments) -> dict[str, Any] | None:
         args: Their `output_dir` need not exist.
     """
     try:
-        config = json.loads(Path(args.output_dir, RESULTS_NAME).read_bytes())["config"]
-        return config if args.resume and isinstance(config["preprocessing"], dict) else None
+        config = _recorded_settings(args.output_dir) if args.resume else {}
+        return config if isinstance(config["preprocessing"], dict) else None
     except (OSError, ValueError, KeyError, TypeError):  # the trainer names a damaged record
         return None
+
+
+def _recorded_settings(run: str) -> dict[str, Any]:
+    return json.loads(on_main_process(Path(run, RESULTS_NAME).read_bytes))["config"]
 
 
 def round_processor(
@@ -322,7 +323,7 @@ def round_precision(adapter: Adapter, asked: str | None, args: ContinualArgument
         asked = begun.get("precision", "float32")
     elif asked is None:
         asked = "float32" if args.bf16 or args.fp16 else adapter.config.default_precision
-    choose = partial(chosen_precision, str(asked), args.device, adapter.backbone.width, learning=True)
+    choose = partial(chosen_precision, str(asked), args.device, adapter.backbone.width)
     return on_main_process(choose)
 
 
@@ -334,7 +335,7 @@ def in_order_begun(examples: Examples, run: str) -> Examples:
         run: The round's hidden folder, which need not exist.
     """
     try:
-        begun = json.loads(Path(run, RESULTS_NAME).read_bytes())["config"]["data_fingerprint"]
+        begun = _recorded_settings(run)["data_fingerprint"]
     except (OSError, ValueError, KeyError, TypeError):  # the trainer names a damaged record
         return examples
     by_row = examples.in_row_order()
@@ -381,7 +382,7 @@ def _finish(output_dir: Path, args: ContinualArguments) -> None:
     """After delivery: keep the logs, remove the hidden folder, and push if asked."""
     for path in on_main_process(lambda: RunFolder(args.output_dir).move_logs(output_dir)):
         logger.warning("the training logs are in %s", path)
-    on_main_process(lambda: shutil.rmtree(args.output_dir, ignore_errors=True))
+    on_each_host(lambda: shutil.rmtree(args.output_dir, ignore_errors=True))
     if args.push_to_hub:
         Publisher.of(args).push_saved(output_dir)
 

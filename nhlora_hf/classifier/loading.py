@@ -12,18 +12,19 @@ from nhlora_hf.errors import require
 from nhlora_hf.fields import check_type
 from nhlora_hf.learning.processors import keep_processor
 from nhlora_hf.storage.adapter_format import read_snapshot
-from nhlora_hf.storage.download import fetch_adapter
-from nhlora_hf.storage.folder import METHOD_CONFIG_NAME, saved_processor
+from nhlora_hf.storage.download import Located
+from nhlora_hf.storage.folder import METHOD_CONFIG_NAME, fetch_adapter, saved_processor
 from nhlora_hf.storage.method_format import read_method_config
 
 
-def load_model(adapter: str | Path, base_model: str | None, **hub: Any) -> tuple[Any, Any]:
+def load_model(adapter: str | Path | Located, base_model: str | None, **hub: Any) -> tuple[Any, Any]:
     """`hub` are options for fetching an adapter's base model, such as `token`."""
     folder, state = fetch_adapter(adapter)
     if (folder / METHOD_CONFIG_NAME).exists():
         method, processor = _load_method(folder, base_model), saved_processor(folder)
         keep_processor(method, processor)
         return method, processor
+    adapter = adapter.location if isinstance(adapter, Located) else adapter
     snapshot, processor = read_snapshot(folder), saved_processor(folder)
     config = snapshot.config
     require(config.task_index and config.classes, f"{adapter} has learnt no class")

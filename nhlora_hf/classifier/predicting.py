@@ -1,49 +1,50 @@
-"""From whatever `predict` is given to batches of pixels, and from their logits to answers."""
+"""From whatever `predict` is given to answers, in any runtime. It imports no torch."""
 
-import math
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, field
+from itertools import islice
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
-import torch
 from PIL import Image
-from torch import Tensor
 
+from nhlora_hf.data.columns import class_name
 from nhlora_hf.data.images import CHANNELS, Source
-from nhlora_hf.data.in_memory import examples_in_memory
-from nhlora_hf.data.lazy import datasets, is_dataset
-from nhlora_hf.data.read_ahead import DARK_BY_CHANCE, read_ahead
+from nhlora_hf.data.in_memory import examples_in_memory, streamed_images
+from nhlora_hf.data.lazy import datasets, is_dataset, is_tensor
+from nhlora_hf.data.preprocessing import DARK_BY_CHANCE, read_ahead
 from nhlora_hf.data.sources import ImageList, list_images
 from nhlora_hf.data.splits import LoadOptions
+from nhlora_hf.defaults import STATE_NAME
 from nhlora_hf.errors import NHLoraError, require
-from nhlora_hf.heads.novelty import logits_and_features
-from nhlora_hf.learning.interface import is_nhlora
-from nhlora_hf.learning.open_task import method_of
-from nhlora_hf.serving.rejection import Rejection
+from nhlora_hf.handler import Parameters, Scored
+from nhlora_hf.serving.runtimes import RoutedModel
 from nhlora_hf.text import expand_home
-from nhlora_hf.tuner.adapter import Adapter, eval_no_grad
 
-BATCH_SIZE = 32
-CPU_BATCH_PIXELS = 4 * 224**2  # a larger batch falls out of a CPU's caches
+if TYPE_CHECKING:
+    from torch import Tensor
+
 Images: TypeAlias = "Source | Iterable[Source] | np.ndarray | Tensor | datasets.Dataset | datasets.IterableDataset"
-Item = TypeVar("Item")
+NamedImages = Iterable[tuple[str, Source]]
+Pixels = np.ndarray | NHLoraError  # or why the image cannot be read
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Prediction:
     """The answer for one image.
 
     Args:
-        label: The likeliest class, or None if the image was rejected.
+        label: The likeliest class. None if the image was rejected or is an unknown defect, or if no label applies.
         score: The probability of the likeliest class.
         top: The `top_k` likeliest classes, each with its probability.
         novelty: How unlike every class the image is, from 0 to 1: the share of known images that score higher. None
             from a method other than NH-LoRA, or while no class has two images.
         path: The image's file, if it was given as a path or found in a folder.
+        labels: From a multi-label adapter: the labels whose scores reach their thresholds, each with its score.
+        anomaly: From an adapter with a normal class: the share of good images that look more normal, from 0 to 1.
     """
 
     label: str | None
@@ -51,6 +52,13 @@ class Prediction:
     top: list[tuple[str, float]]
     novelty: float | None = None
     path: str | None = field(default=None, compare=False)
+    labels: list[tuple[str, float]] | None = None
+    anomaly: float | None = None
+
+    @classmethod
+    def _of(cls, line: dict[str, Any]) -> Self:
+        lists: dict[str, Any] = {key: [(own["label"], own["score"]) for own in line[key]] for key in ("top", "labels") if key in line}
+        return cls(**line | lists)
 
 
 class FilePath(str):
@@ -63,7 +71,9 @@ def named(images: Images, image_column: str | None) -> Iterator[tuple[str, Sourc
     if isinstance(images, ImageList):
         yield from ((FilePath(name), source) for name, source in images)
         return
-    if is_dataset(images):
+    if is_dataset(images) and not isinstance(images, Sized):
+        images = streamed_images(images, image_column)
+    elif is_dataset(images):
         rows = examples_in_memory(images, LoadOptions(image_column, unlabeled=True))
         images = map(rows.source, range(len(rows)))
     else:
@@ -80,87 +90,83 @@ def named(images: Images, image_column: str | None) -> Iterator[tuple[str, Sourc
             yield FilePath(path), str(path)
 
 
-def _is_one_image(images: object) -> bool:
-    if isinstance(images, np.ndarray | Tensor) and images.ndim in (2, 3):
+def _is_one_image(images: Any) -> bool:
+    if (isinstance(images, np.ndarray) or is_tensor(images)) and images.ndim in (2, 3):
         return images.ndim == 2 or images.shape[0] in CHANNELS or images.shape[-1] in CHANNELS
     return isinstance(images, str | bytes | PathLike | Image.Image)
 
 
-def in_batches(items: Iterable[Item], device: torch.device, first: int = BATCH_SIZE) -> Iterator[list[Item]]:
-    """Of pixel values, and whatever else comes among them. A small `first` batch gives its answer at once."""
-    batch, size, most = [], first, BATCH_SIZE
-    for item in items:
-        batch.append(item)
-        if isinstance(item, Tensor) and device.type == "cpu":
-            most = min(max(CPU_BATCH_PIXELS * torch.get_num_threads() // item[0].numel(), 1), BATCH_SIZE)
-        if len(batch) >= min(size, most):
+def count_of(images: Images) -> float:
+    """About how many there are, without reading any. A streamed data set counts as endless."""
+    if isinstance(images, str | PathLike):
+        return len(list_images([expand_home(images)])) if Path(expand_home(images)).is_dir() else 1
+    if isinstance(images, Sized) and not _is_one_image(images):
+        return len(images)
+    return float("inf") if is_dataset(images) else 1
+
+
+def parameters_for(model: RoutedModel, **given: Any) -> Parameters:
+    """Those of `predict`, checked against the model before any image is read."""
+    if (only := given.get("only")) is not None:
+        given["only"] = list(map(class_name, [only] if isinstance(only, str) else only))
+    given["top_k"] = int(given.get("top_k", 1))
+    given["reject_rate"] = None if given.get("reject_rate") is None else float(given["reject_rate"])
+    try:
+        parameters = Parameters.read(given)
+        parameters.rows(model)
+    except ValueError as error:
+        raise NHLoraError(str(error)) from error
+    require(model.classes, "this classifier has learnt no class yet")
+    if parameters.reject or parameters.reject_rate is not None:
+        require(model.can_reject, "`reject` needs an NH-LoRA adapter, and this is another method")
+        require("label_thresholds" not in model.config, "a multi-label adapter rejects no image; leave out reject")
+    require(
+        parameters.reject_rate is None or model.has_rates,
+        "reject_rate needs the scores of held-out images, and this adapter has none: learn a class from two images or "
+        f"more, or restore its {STATE_NAME}",
+    )
+    return parameters
+
+
+def _batches(model: RoutedModel, images: NamedImages, slack: int, first: float) -> Iterator[list[Pixels]]:
+    batch: list[Pixels] = []
+    size = 1
+    for pixels in read_ahead(SimpleNamespace(**model.config), model.prepare, images, slack):
+        batch.append(pixels)
+        if isinstance(pixels, np.ndarray):
+            size = model.batch_size(pixels)
+        if len(batch) >= min(size, first):
             yield batch
-            batch, size = [], most
+            batch, first = [], float("inf")
     if batch:
         yield batch
 
 
-def pixel_batches(
-    processor: Any, images: Iterable[tuple[str, Source]], device: torch.device, slack: int = DARK_BY_CHANCE
-) -> Iterator[Tensor]:
-    """[B, 3, H, W] each, of named images that must all be readable. `slack` is as for `read_ahead`."""
-
-    def readable(pixels: Tensor | NHLoraError) -> Tensor:
-        if isinstance(pixels, NHLoraError):
-            raise pixels
-        return pixels
-
-    return map(torch.stack, in_batches(map(readable, read_ahead(processor, images, slack)), device))
+def pixel_batches(model: RoutedModel, images: NamedImages, slack: int = DARK_BY_CHANCE) -> Iterator[np.ndarray]:
+    """[B, 3, H, W] each, of images that must all be readable. `slack` is as for `read_ahead`."""
+    for batch in _batches(model, images, slack, first=float("inf")):
+        if problem := next((pixels for pixels in batch if isinstance(pixels, NHLoraError)), None):
+            raise problem
+        yield np.stack([pixels for pixels in batch if isinstance(pixels, np.ndarray)])
 
 
-class Scorer:
-    """From a batch of pixel values to its answers. A `reject_rate` implies `reject`."""
-
-    def __init__(self, model: Any, top_k: int = 1, reject: bool = False, reject_rate: float | None = None) -> None:
-        self.model, self.classes, self.top_k = model, method_of(model).classes, top_k
-        self.reject = reject or reject_rate is not None
-        is_other = not is_nhlora(model)
-        require(top_k >= 1, f"top_k must be at least 1, not {top_k}")
-        require(not (self.reject and is_other), "`reject` needs an NH-LoRA adapter, and this is another method")
-        require(self.classes, "this classifier has learnt no class yet")
-        self.rejection = None if is_other else Rejection(Adapter(model), reject_rate)
-
-    def outputs(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The logits, whether each image is unlike every class, and its novelty or NaN."""
-        model, pixels = self.model, pixels.to(self.model.device)
-        with _quietly(model):
-            if self.rejection is None:
-                absent = torch.full((len(pixels),), torch.nan)
-                return model(pixel_values=pixels).logits, torch.zeros(len(pixels), dtype=torch.bool), absent
-            logits, features = logits_and_features(model, self.rejection.head, pixels)
-            novelties, unlike = self.rejection(logits, features)
-        return logits, unlike, novelties
-
-    def __call__(self, pixels: Tensor) -> list[Prediction]:
-        logits, unlike, novelties = self.outputs(pixels)
-        best, answers = logits.softmax(dim=1).topk(min(self.top_k, len(self.classes)), dim=1), []
-        for scores, rows, is_unlike, novelty in zip(*(x.tolist() for x in (*best, unlike, novelties)), strict=True):
-            top = [(self.classes[row], score) for row, score in zip(rows, scores, strict=True)]
-            label = None if self.reject and is_unlike else top[0][0]
-            answers.append(Prediction(label, top[0][1], top, None if math.isnan(novelty) else novelty))
-        return answers
+def scores(model: RoutedModel, images: NamedImages, slack: int = DARK_BY_CHANCE) -> Iterator[Scored]:
+    """For each image, all of which must be readable."""
+    return (scored for pixels in pixel_batches(model, images, slack) for scored in model.score(pixels))
 
 
 def predictions(
-    model: Any, batches: Iterable[Tensor], top_k: int = 1, reject: bool = False, reject_rate: float | None = None
+    model: RoutedModel, images: NamedImages, slack: int = DARK_BY_CHANCE, **parameters: Any
 ) -> Iterator[Prediction]:
-    scorer = Scorer(model, top_k, reject, reject_rate)
-    return (answer for pixels in batches for answer in scorer(pixels))
+    """Likewise. `parameters` are those of `Classifier.predict`."""
+    asked = parameters_for(model, **parameters)
+    return (Prediction._of(asked.answer(model, scored)) for scored in scores(model, images, slack))
 
 
-def embeddings(model: Any, batches: Iterable[Tensor]) -> np.ndarray:
-    """[images, width], each of length 1."""
-    method = method_of(model)
-    with _quietly(model):
-        parts = [method.probe_features(method.frozen_blocks(pixels)).float().cpu() for pixels in batches]
-    return torch.nn.functional.normalize(torch.cat(parts or [torch.zeros(0, method.backbone.width)]), dim=1).numpy()
-
-
-def _quietly(model: Any) -> AbstractContextManager[Any]:
-    """Other threads share the model, so its mode is left alone unless someone has set it to train."""
-    return eval_no_grad(model) if model.training else torch.no_grad()
+def outcomes(model: RoutedModel, images: NamedImages) -> Iterator[Scored | NHLoraError]:
+    """Each image's scores, or why it cannot be read. The first does not wait for a batch to fill."""
+    for batch in _batches(model, images, DARK_BY_CHANCE, first=1):
+        readable = [pixels for pixels in batch if isinstance(pixels, np.ndarray)]
+        scored = iter(model.score(np.stack(readable)) if readable else [])
+        for pixels in batch:
+            yield from [pixels] if isinstance(pixels, NHLoraError) else islice(scored, 1)

@@ -132,11 +132,12 @@ class Review:
     def _read(self, rejection: Rejection) -> None:
         part = slice(0, 0)
         with self.adapter.eval_no_grad():
-            for logits, features in scored_batches(self.adapter, self.processor, self._images()):
-                part = slice(part.stop, part.stop + len(features))
-                self.features[part] = features
-                self.scores[part], self.top[part] = logits.softmax(dim=1).topk(self.top.shape[1])
-                self.novelty[part], self.rejected[part] = rejection(logits, features)
+            for output in scored_batches(self.adapter, self.processor, self._images()):
+                part = slice(part.stop, part.stop + len(output.logits))
+                self.features[part] = output.features
+                self.scores[part], self.top[part] = output.logits.softmax(dim=1).topk(self.top.shape[1])
+                judged = rejection(output)
+                self.novelty[part], self.rejected[part] = judged["novelty"], judged["rejected"]
 
     def _images(self) -> Iterator[Image.Image]:
         for index in range(len(self.examples)):

@@ -5,7 +5,7 @@ from typing import Any
 
 from nhlora_hf.cli.output import percent, say, say_json, show_classes, table
 from nhlora_hf.cli.parser import pairs
-from nhlora_hf.cli.predict import load_classifier
+from nhlora_hf.cli.predict import load_classifier, requested_route
 from nhlora_hf.errors import shortlist
 
 FAILED_GATE = 3  # exit status
@@ -14,15 +14,17 @@ READING = ("split", "format", "skip_unreadable", "image_column", "label_column")
 
 def evaluate(options: argparse.Namespace) -> int:
     rename = pairs(options.rename, "--rename")
-    classifier = load_classifier(options.adapter, options.base_model, options.precision)
+    request = requested_route(options)
+    classifier = load_classifier(options.adapter, options.base_model, request)
     given = {
         key: getattr(options, key) for key in (*READING, "tolerance", "min_recall", "reject", "reject_rate", "force")
     }
-    old = options.against and load_classifier(options.against, options.base_model, options.precision)
+    old = options.against and load_classifier(options.against, options.base_model, request)
     report = classifier.evaluate(options.data, against=old, rename=rename, **given)
     if options.json:
         say_json(report)
     else:
+        say(f"backend: {report['backend']} in {report['precision']}")
         if report["split"]:
             say(f"split: {report['split']}")
         show_errors(report["errors"])

@@ -1,8 +1,6 @@
 """`nhlora export`: one ONNX model with its handler."""
 
 import argparse
-import logging
-import warnings
 from pathlib import Path
 
 from nhlora_hf.classifier.classifier import Classifier
@@ -17,16 +15,13 @@ def export(options: argparse.Namespace) -> None:
     images = list_images(options.check_on or [])
     require(images or not options.check_on, "no images in --check_on")
     classifier = Classifier.load(options.adapter, base_model=options.base_model)
-    # The exporter's remarks are about torch's own code, and about operators that we do not use.
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        report = classifier.export(
-            options.output_dir,
-            reject_rate=options.reject_rate,
-            precision=options.precision,
-            check_on=(source for _, source in images) if images else None,
-            force=options.force,
-        )
+    report = classifier.export(
+        options.output_dir,
+        reject_rate=options.reject_rate,
+        precision=options.precision,
+        check_on=(source for _, source in images) if images else None,
+        force=options.force,
+    )
     if images:
         same = f"{round(report['agreement'] * report['images'])} of {report['images']} labels as in float32"
         change = f"no probability moved by more than {percent(report['largest_change'])} points"

@@ -6,11 +6,15 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+from accelerate import PartialState
+
 from nhlora_hf.classifier.classifier import Classifier
 from nhlora_hf.cli.output import how_it_trained, say, show_classes
 from nhlora_hf.cli.parser import pairs
 from nhlora_hf.cli.settings import ColumnKeys, DryRun, ModelKeys, Settings
+from nhlora_hf.distributed import is_launched
 from nhlora_hf.errors import require, shortlist
+from nhlora_hf.storage.download import for_every_host
 from nhlora_hf.trainer.arguments import ContinualArguments
 
 
@@ -38,7 +42,9 @@ def learn(options: argparse.Namespace) -> None:
     else:
         fixed = sorted(set(model) - {"base_model"})
         require(not fixed, f"an adapter keeps its own {shortlist(fixed)}; leave that out, or start without --adapter")
-        classifier = Classifier.load(keys.adapter, base_model=model.get("base_model"))
+        if is_launched():
+            PartialState(cpu=bool(training.get("use_cpu")))  # joins the processes, as the trainer would later
+        classifier = Classifier.load(for_every_host(keys.adapter), base_model=model.get("base_model"))
     columns = settings.given(ColumnKeys)
     columns["rename"] = pairs(options.rename, "--rename")
     kind = {key: value for key, value in vars(keys).items() if key not in ("adapter", "dry_run")}

@@ -8,6 +8,7 @@ import sys
 from pkgutil import resolve_name
 
 from nhlora_hf.cli.parser import KEY_HELP, add_rename, make_parser
+from nhlora_hf.distributed import leave_processes
 from nhlora_hf.errors import NHLoraError, TrainingInterruptedError, shorten
 from nhlora_hf.text import printable
 
@@ -76,7 +77,7 @@ def main(argv: list[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")
     options = _parse(sys.argv[1:] if argv is None else argv)
     run = resolve_name(options.run)
-    if options.command != "serve":  # which needs none of them for an exported folder
+    if options.command not in ("predict", "serve"):  # which need none of them for a compiled model
         quieten_libraries()
     logger, handler = logging.getLogger("nhlora_hf"), _PlainLines()
     logger.addHandler(handler)
@@ -96,14 +97,11 @@ def main(argv: list[str] | None = None) -> int:
         logger.removeHandler(handler)
         for own, level in levels.items():
             own.setLevel(level)
-        if (dist := sys.modules.get("torch.distributed")) and dist.is_available() and dist.is_initialized():
-            dist.destroy_process_group()
-
-
-# The libraries' reports on loading would bury ours.
+        leave_processes()
 
 
 def quieten_libraries() -> None:
+    """Their reports on loading would bury ours."""
     import transformers
 
     transformers.logging.set_verbosity_error()

@@ -9,10 +9,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
 from nhlora_hf.distributed import rank
 from nhlora_hf.errors import shortlist
 from nhlora_hf.results import FORMULAS, SECOND_HEAD, TASK_IL
@@ -44,6 +40,10 @@ def say_csv(cells: Iterable[object]) -> None:
 
 
 def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich.console import Console  # here, so that `predict` starts sooner
+    from rich.table import Table
+    from rich.text import Text
+
     grid = Table(title=Text(printable(title)), title_justify="left")
     for column in columns:
         grid.add_column(column, overflow="fold")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from nhlora_hf import __version__
-from nhlora_hf.defaults import DEFAULT_BASE, MAX_REVIEWED, PRECISIONS
+from nhlora_hf.defaults import BACKENDS, DEFAULT_BASE, MAX_REVIEWED, PRECISIONS
 from nhlora_hf.errors import require
 from nhlora_hf.text import expand_home
 
@@ -68,9 +68,10 @@ def make_parser() -> argparse.ArgumentParser:
         text = f"{purpose}, so that this share of known images is rejected too, such as 0.05"
         sub.add_argument("--reject_rate", type=float, metavar="P", help=text)
 
-    def precision(sub: argparse.ArgumentParser, default: str | None = "float32") -> None:
-        text = "of the backbone; auto is the fastest that the hardware has units for (float32)"
-        sub.add_argument("--precision", choices=PRECISIONS, default=default, help=text)
+    def route(sub: argparse.ArgumentParser) -> None:
+        sub.add_argument("--backend", choices=BACKENDS, default="auto", help="the runtime; auto is the fastest (auto)")
+        text = "of the backbone; auto is the fastest that keeps the scores (auto, but float32 under --backend torch)"
+        sub.add_argument("--precision", choices=PRECISIONS, help=text)
 
     command("demo:demo", "compare NH-LoRA with a frozen backbone and plain LoRA, in a few minutes")
     sub = command("train:train", "run a stream of tasks")
@@ -97,10 +98,13 @@ def make_parser() -> argparse.ArgumentParser:
     sub.add_argument("--top_k", type=int, default=1, help="how many classes to give for each image")
     sub.add_argument("--reject", action="store_true", help="give no label to an image unlike every class")
     rate(sub, "reject")
+    sub.add_argument(
+        "--only", nargs="+", metavar="CLASS", help="answer only with these classes; put it after the paths"
+    )
     sub.add_argument("--csv", action="store_true", help="print a table, with a header")
     sub.add_argument("--image_column", help="needed when more than one column of a sheet or table fits")
     skipping(sub)
-    precision(sub)
+    route(sub)
 
     sub = command("evaluate:evaluate", "accuracy, and figures by class", adapter=True, reports=True)
     sub.add_argument("data", help=DATA)
@@ -115,7 +119,7 @@ def make_parser() -> argparse.ArgumentParser:
     add_rename(sub)
     force(sub, "treat labels that are spelt almost like a class as other classes")
     reading(sub)
-    precision(sub)
+    route(sub)
 
     summary = "write a page of errors and wrong labels, or of candidate classes"
     sub = command("review:review", summary, adapter=True)
@@ -183,7 +187,7 @@ def make_parser() -> argparse.ArgumentParser:
     sub.add_argument("--top_k", type=int, default=5, help="classes in a reply, unless the request says (%(default)s)")
     sub.add_argument("--reject", action="store_true", help="give no label to an image unlike every class")
     rate(sub, "reject")
-    precision(sub, default=None)
+    route(sub)
     for flag, kind, default, text in [
         ("reload_seconds", float, 2, "between two looks for a new version; 0 never looks"),
         ("max_body_mb", float, 32, "a longer request gets 413"),

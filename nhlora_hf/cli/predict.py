@@ -1,40 +1,64 @@
-"""`nhlora predict`: each line is written as soon as it is known. Nothing that only learning needs is imported."""
+"""`nhlora predict`: each line is written as soon as it is known. With a compiled model, it imports no torch."""
 
 import argparse
+import json
 import logging
-import os
 import sys
-from collections.abc import Iterator
-from itertools import islice
+from typing import TYPE_CHECKING, Any
 
-import torch
 from tqdm import tqdm
 
-from nhlora_hf.classifier.classifier import Classifier
-from nhlora_hf.classifier.predicting import Prediction, Scorer, in_batches
+from nhlora_hf.classifier.predicting import outcomes, parameters_for
+from nhlora_hf.cli.main import quieten_libraries
 from nhlora_hf.cli.output import percent, say, say_csv, say_json
 from nhlora_hf.data.images import decode_all, report_unreadable
-from nhlora_hf.data.read_ahead import read_ahead
-from nhlora_hf.data.sources import ImageList, list_images
-from nhlora_hf.distributed import interleave, join_launched_processes, rank, world_size
+from nhlora_hf.data.sources import list_images
+from nhlora_hf.distributed import interleave, join_launched_processes, local_rank, rank, world_size
 from nhlora_hf.errors import NHLoraError, require, shortlist
+from nhlora_hf.handler import UNKNOWN_DEFECT
+from nhlora_hf.serving.cache import CacheEntry, Stored
+from nhlora_hf.serving.runtimes import Route, RoutedModel
+from nhlora_hf.storage.download import for_every_host, locate_adapter
+from nhlora_hf.text import expand_home
+
+if TYPE_CHECKING:
+    from nhlora_hf.classifier.classifier import Classifier
 
 BAR_DELAY_SECONDS = 2
-CHECKED_AT_ONCE = 32
 LOGGED_BAR_SECONDS = 30  # between two updates, where stderr is no terminal
 logger = logging.getLogger(__name__)
 
 
-def load_classifier(adapter: str, base_model: str | None, precision: str = "float32") -> Classifier:
-    """On the best device. int8 has only the CPU."""
-    device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-    classifier = Classifier.load(adapter, base_model=base_model)
-    if precision == "float32":
-        return classifier.to(device)
-    classifier.to("cpu" if precision == "int8" else device, precision=precision)
-    if precision == "auto" and rank() == 0:
-        logger.warning("precision: %s", classifier.precision)
-    return classifier
+def requested_route(options: argparse.Namespace) -> Route:
+    return Route(options.backend, options.precision or ("float32" if options.backend == "torch" else "auto"))
+
+
+def load_classifier(adapter: str, base_model: str | None, request: Route) -> "Classifier":
+    """On the best device that the backend can use."""
+    quieten_libraries()
+    import torch
+
+    from nhlora_hf.classifier.classifier import Classifier
+
+    device = "cpu"
+    if request.backend in ("auto", "torch") and torch.cuda.is_available():
+        device = f"cuda:{local_rank() % torch.cuda.device_count()}"
+    elif request.backend in ("auto", "torch") and torch.backends.mps.is_available():
+        device = "mps"
+    classifier = Classifier.load(adapter, base_model=base_model, backend=request.backend)
+    return classifier.to(device, precision=request.precision)
+
+
+def load_model(adapter: str, base_model: str | None, request: Route, images: float) -> RoutedModel:
+    """What is to answer for this many images: from the cache if it is there, and else by way of torch."""
+    if request.backend != "torch":
+        located = locate_adapter(adapter)
+        compiled = CacheEntry(Stored.read(located, base_model and expand_home(base_model)), request).read()
+        if compiled and not (compiled.has_gpu and request.backend == "auto") and (model := compiled.model()):
+            if located.stale:
+                logger.warning("%s", located.stale)
+            return model
+    return load_classifier(adapter, base_model, request)._routed(images)
 
 
 def predict(options: argparse.Namespace) -> None:
@@ -42,37 +66,29 @@ def predict(options: argparse.Namespace) -> None:
     images, places = list_images(options.paths, options.image_column), shortlist(list(map(str, options.paths)))
     require(images, f"no images in {places}")
     join_launched_processes()
-    if torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-    classifier = load_classifier(options.adapter, options.base_model, options.precision)
-    scorer = Scorer(classifier.model, options.top_k, options.reject, options.reject_rate)
-    outcomes, scored = interleave(_outcomes(classifier, scorer, images[rank() :: world_size()])), 0
+    request = requested_route(options)
+    model = load_model(for_every_host(options.adapter), options.base_model, request, len(images))
+    parameters = parameters_for(
+        model, **{key: getattr(options, key) for key in ("top_k", "reject", "reject_rate", "only")}
+    )
+    own = outcomes(model, images[rank() :: world_size()])
+    lines = (each if isinstance(each, NHLoraError) else parameters.answer(model, each) for each in own)
+    scored = 0
     with _bar(len(images)) as bar:
-        for index, outcome in enumerate(outcomes):
-            if isinstance(outcome, NHLoraError):
-                others = [] if options.skip_unreadable else _problems(images[index + 1 :])
+        for index, line in enumerate(interleave(lines)):
+            if isinstance(line, NHLoraError):
+                # So that one attempt names all the files to repair.
+                others = [] if options.skip_unreadable else filter(None, decode_all(images[index + 1 :]))
                 if rank() == 0 or not options.skip_unreadable:
-                    report_unreadable([str(outcome), *others], options.skip_unreadable)
+                    report_unreadable([str(line), *map(str, others)], options.skip_unreadable)
             else:
                 if rank() == 0:
-                    _show(images.name(index), outcome, options, first=not scored)
+                    _show({"path": images.name(index)} | line, options, first=not scored)
                 scored += 1
             bar.update()
     require(scored, f"nothing was scored, as no image in {places} is readable")
-
-
-def _outcomes(classifier: Classifier, scorer: Scorer, images: ImageList) -> Iterator[Prediction | NHLoraError]:
-    for batch in in_batches(read_ahead(classifier.processor, images), classifier.model.device, first=1):
-        readable = [pixels for pixels in batch if isinstance(pixels, torch.Tensor)]
-        answers = iter(scorer(torch.stack(readable)) if readable else [])
-        for pixels in batch:
-            yield from [pixels] if isinstance(pixels, NHLoraError) else islice(answers, 1)
-
-
-def _problems(images: ImageList) -> list[str]:
-    """So that one attempt names all the files to repair. Only a few are in memory at a time."""
-    chunks = (list(images[start : start + CHECKED_AT_ONCE]) for start in range(0, len(images), CHECKED_AT_ONCE))
-    return [str(problem) for chunk in chunks for problem in decode_all(chunk) if problem]
+    if "auto" in request and rank() == 0:
+        logger.warning("backend: %s", model.route)
 
 
 def _bar(total: int) -> tqdm:
@@ -82,16 +98,24 @@ def _bar(total: int) -> tqdm:
     return tqdm(total=total, unit="image", disable=hidden, delay=max(BAR_DELAY_SECONDS, pause), mininterval=pause)
 
 
-def _show(file: str, prediction: Prediction, options: argparse.Namespace, first: bool) -> None:
-    line = {"path": file, "label": prediction.label, "score": prediction.score, "novelty": prediction.novelty}
-    top = prediction.top if options.top_k > 1 else []
+def _show(line: dict[str, Any], options: argparse.Namespace, first: bool) -> None:
+    top = line.pop("top")
+    shown = top if options.top_k > 1 else []
     if options.json:
-        say_json(line | ({"top": [{"label": label, "score": score} for label, score in top]} if top else {}))
+        say_json(line | ({"top": shown} if shown else {}))
     elif options.csv:
+        if "labels" in line:
+            line["labels"] = json.dumps([entry["label"] for entry in line["labels"]], ensure_ascii=False)
         if first:
-            say_csv([*line, *(f"{key}_{n}" for n in range(1, len(top) + 1) for key in ("class", "probability"))])
-        say_csv([*line.values(), *(cell for pair in top for cell in pair)])
+            say_csv([*line, *(f"{key}_{n}" for n in range(1, len(shown) + 1) for key in ("class", "probability"))])
+        say_csv([*line.values(), *(cell for entry in shown for cell in entry.values())])
     else:
-        answers = ", ".join(f"{label} ({percent(score)}%)" for label, score in prediction.top)
-        answers += "" if prediction.novelty is None else f"; novelty {prediction.novelty:.2f}"
-        say(f"{file}: {answers}" if prediction.label else f"{file}: none of these; nearest is {answers}")
+        say(f"{line['path']}: {_in_words(line, top)}")
+
+
+def _in_words(line: dict[str, Any], top: list[dict[str, Any]]) -> str:
+    answers = ", ".join(f"{entry['label']} ({percent(entry['score'])}%)" for entry in line.get("labels") or top)
+    if "anomaly" in line:
+        return f"{answers if line['label'] else UNKNOWN_DEFECT}; anomaly {line['anomaly']:.2f}"
+    answers += "" if line["novelty"] is None else f"; novelty {line['novelty']:.2f}"
+    return answers if line["label"] else f"none of these; nearest is {answers}"

@@ -8,13 +8,15 @@ from nhlora_hf.cli.evaluate import READING
 from nhlora_hf.cli.output import say
 from nhlora_hf.cli.predict import load_classifier
 from nhlora_hf.errors import shortlist
+from nhlora_hf.serving.runtimes import Route
 from nhlora_hf.storage.delivery import require_writable
 
 
 def review(options: argparse.Namespace) -> None:
     require_writable(options.output_dir)
     given = {key: getattr(options, key) for key in (*READING, "unlabeled", "max_images")}
-    found = load_classifier(options.adapter, options.base_model).review(options.data, options.output_dir, **given)
+    classifier = load_classifier(options.adapter, options.base_model, Route("torch", "float32"))
+    found = classifier.review(options.data, options.output_dir, **given)
     show_review(found, options.output_dir)
 
 

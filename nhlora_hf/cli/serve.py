@@ -1,7 +1,9 @@
-"""`nhlora serve`. For an exported folder it imports no torch."""
+"""`nhlora serve`. For an exported folder or a compiled model it imports no torch."""
 
 import argparse
 import ipaddress
+import logging
+import math
 import os
 import socket
 import threading
@@ -9,18 +11,19 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from nhlora_hf.cli.main import quieten_libraries
 from nhlora_hf.errors import NHLoraError, as_user_error, require, require_extra
-from nhlora_hf.handler import INSTALL_HEIC, MAX_PIXELS, MODEL_NAME, EndpointHandler, Parameters
-from nhlora_hf.serving.versions import Model, Versions
+from nhlora_hf.handler import INSTALL_HEIC, MAX_PIXELS, MODEL_NAME, EndpointHandler, Model, Parameters
+from nhlora_hf.serving.versions import Versions
+from nhlora_hf.storage.download import locate_adapter
 from nhlora_hf.text import expand_home
 
 TOKEN_VARIABLE = "NHLORA_TOKEN"
 HUB_POLL_SECONDS = 60
+logger = logging.getLogger(__name__)
 
 
 def serve(options: argparse.Namespace) -> None:
-    require_extra("serve", "nhlora serve", "starlette", "uvicorn", "python_multipart", "prometheus_client")
+    require_extra("serve", "nhlora serve", "prometheus_client")
     import uvicorn
 
     from nhlora_hf.serving.app import Limits, Service
@@ -77,8 +80,6 @@ def _locate(location: str) -> tuple[Path, str | None]:
     folder = Path(expand_home(location))
     if (folder / MODEL_NAME).exists():
         return folder.resolve(), None
-    from nhlora_hf.storage.download import locate_adapter
-
     located = locate_adapter(location, exports=True)
     return located.folder.resolve(), located.stale
 
@@ -87,16 +88,17 @@ def _load(options: argparse.Namespace, folder: Path) -> Model:
     """An export runs on the package's handler, and never on the file of that name in its folder."""
     if (folder / MODEL_NAME).exists():
         require(options.precision in (None, "auto"), "an export keeps its precision; leave out --precision")
+        require(options.backend in ("auto", "onnxruntime"), "an export runs on onnxruntime; leave out --backend")
         require(options.base_model is None, "an export holds its own backbone; leave out --base_model")
         require_extra("export", "serving an export", "onnxruntime")
         try:
             return EndpointHandler(folder)
         except Exception as error:  # ONNX Runtime's have no common base
             raise NHLoraError(f"the export is damaged: {error}") from error
-    quieten_libraries()
-    from nhlora_hf.classifier.served import ServedClassifier
-    from nhlora_hf.cli.predict import load_classifier
+    from nhlora_hf.cli.predict import load_model, requested_route
 
     is_local = Path(expand_home(options.adapter)).exists()  # the Hub's id also leads to what the snapshot lacks
     adapter = str(folder) if is_local else f"{options.adapter.partition('@')[0]}@{folder.name}"
-    return ServedClassifier(load_classifier(adapter, options.base_model, options.precision or "float32"))
+    model = load_model(adapter, options.base_model, requested_route(options), images=math.inf)
+    logger.warning("backend: %s", model.route)
+    return model

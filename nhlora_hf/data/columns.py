@@ -10,6 +10,7 @@ from os.path import expanduser
 from typing import Any
 
 from nhlora_hf.data.lazy import datasets
+from nhlora_hf.data.sequences import Spool
 from nhlora_hf.data.splits import NoLabelsError, words
 from nhlora_hf.data.tree import IMAGE_SUFFIXES
 from nhlora_hf.errors import NHLoraError, require, require_known, shortlist
@@ -203,7 +204,7 @@ class ImageColumn(Sequence[Any]):
             "`with_format(None)` to read the stored images",
         )
         self.dataset, self.column = dataset.with_format(None), column
-        self.rows = self.dataset.select_columns([column])
+        self.rows: Any = self.dataset.select_columns([column])
         if column in kinds[0]:
             self.rows = self.rows.cast_column(column, datasets.Image(decode=False))
         elif column in kinds[2]:
@@ -214,6 +215,20 @@ class ImageColumn(Sequence[Any]):
 
     def __getitem__(self, row: Any) -> Any:
         return as_source(self.rows[row][self.column])
+
+
+class SpooledColumn(ImageColumn):
+    """The images of a table that is too large for memory, on disk. `dataset` has its other columns."""
+
+    def __init__(self, images: Spool, others: datasets.Dataset, column: str) -> None:
+        self.rows, self.dataset, self.column = images, others, column
+
+    def __getitem__(self, row: Any) -> Any:
+        return self.rows[row]
+
+
+def image_column_of(table: datasets.Dataset | SpooledColumn, column: str | None) -> ImageColumn:
+    return table if isinstance(table, SpooledColumn) else ImageColumn(table, column)
 
 
 def as_source(image: Any) -> Any:

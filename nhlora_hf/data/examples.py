@@ -8,14 +8,22 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Self
 
 from PIL import Image
-from torch.utils.data import ConcatDataset, Subset
 
-from nhlora_hf.data.columns import ImageColumn, class_name, column_values, label_column_of, value_names
+from nhlora_hf.data.columns import (
+    ImageColumn,
+    SpooledColumn,
+    class_name,
+    column_values,
+    image_column_of,
+    label_column_of,
+    value_names,
+)
 from nhlora_hf.data.images import open_image, pixel_digests
 from nhlora_hf.data.lazy import datasets
+from nhlora_hf.data.sequences import Joined, Spool
 from nhlora_hf.data.tree import File
 from nhlora_hf.errors import require, require_known
 
@@ -50,7 +58,7 @@ class Examples:
     @classmethod
     def of(
         cls,
-        dataset: datasets.Dataset,
+        dataset: datasets.Dataset | SpooledColumn,
         image_column: str | None = None,
         label_column: str | None = None,
         ignore: Collection[str] = (),
@@ -63,14 +71,15 @@ class Examples:
             label_column: Inferred when only one column fits, or one is called `label`.
             ignore: Columns that are not to be taken for the labels.
         """
-        sources = ImageColumn(dataset, image_column)
+        sources = image_column_of(dataset, image_column)
+        dataset = sources.dataset
         labels, order = column_values(dataset, label_column or label_column_of(dataset, [sources.column, *ignore]))
         return cls(sources, list(range(len(labels))), labels, order)
 
     @classmethod
-    def unlabeled(cls, dataset: datasets.Dataset, image_column: str | None = None) -> Self:
+    def unlabeled(cls, dataset: datasets.Dataset | SpooledColumn, image_column: str | None = None) -> Self:
         """The rows of a data set, without reading any label."""
-        sources = ImageColumn(dataset, image_column)
+        sources = image_column_of(dataset, image_column)
         return cls(sources, list(range(len(sources))), [UNLABELED] * len(sources), [UNLABELED])
 
     @classmethod
@@ -98,7 +107,7 @@ class Examples:
     def joined(cls, parts: Sequence[Self]) -> Self:
         labels = [label for part in parts for label in part.labels]
         order = list(dict.fromkeys(name for part in parts for name in part.classes))
-        sources: Any = ConcatDataset(Subset(cast(Any, part.sources), part.rows) for part in parts)
+        sources = Joined((part.sources, part.rows) for part in parts)
         digests = enumerate(part.known_digests.get(row) for part in parts for row in part.rows)
         known = {row: digest for row, digest in digests if digest}
         return cls(sources, list(range(len(labels))), labels, order, known_digests=known)
@@ -110,6 +119,11 @@ class Examples:
     def classes(self) -> list[str]:
         present = set(self.labels)
         return [name for name in self.order if name in present]
+
+    @property
+    def is_spooled(self) -> bool:
+        """Whether the images are from a stream or a large table, and are kept on disk."""
+        return isinstance(self.sources, SpooledColumn) or isinstance(getattr(self.sources, "images", None), Spool)
 
     def image(self, index: int, least_side: int | None = None) -> Image.Image:
         image = self._unread(self.rows[index])

@@ -5,16 +5,20 @@ import hashlib
 import io
 import logging
 import os
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
-import torch
 from PIL import Image
 
+from nhlora_hf.data.lazy import is_tensor
+from nhlora_hf.data.threads import in_threads
 from nhlora_hf.errors import NHLoraError, first_line, require
 from nhlora_hf.handler import DAMAGE, DECODING, Decoded, is_deep_grey, open_file, read_pixels, to_rgb
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 is_deep = is_deep_grey
 MAX_NAMED = 10  # unreadable files in one message
@@ -23,7 +27,7 @@ OVERSHOOT = 0.01  # past 0 or 1, as rounding leaves it in a resized array of flo
 # Attributes of an image from `open_image`. Unlike its `info`, they are not passed on to a cropped or turned copy.
 KEPT = "nhlora_decoded"
 NAME = "nhlora_name"
-Source = str | Path | bytes | Image.Image | np.ndarray | torch.Tensor
+Source: TypeAlias = "str | Path | bytes | Image.Image | np.ndarray | Tensor"
 logger = logging.getLogger(__name__)
 
 
@@ -65,13 +69,13 @@ def kept(image: Image.Image) -> Decoded:
 
 
 @contextlib.contextmanager
-def undecoded(source: Source, name: str) -> Iterator[Image.Image]:
+def undecoded(source: Any, name: str) -> Iterator[Image.Image]:
     """An image of which only the header has been read. An error within the block names it."""
     name = str(source) if isinstance(source, str | Path) else name
     try:
         if isinstance(source, Image.Image):
             yield source
-        elif isinstance(source, np.ndarray | torch.Tensor):
+        elif isinstance(source, np.ndarray) or is_tensor(source):
             yield _from_array(source)
         elif isinstance(source, str | os.PathLike):
             with Path(source).open("rb") as file:
@@ -84,8 +88,8 @@ def undecoded(source: Source, name: str) -> Iterator[Image.Image]:
         raise NHLoraError(f"cannot read {name} ({first_line(error)})") from error
 
 
-def _from_array(array: np.ndarray | torch.Tensor) -> Image.Image:
-    if isinstance(array, torch.Tensor):
+def _from_array(array: Any) -> Image.Image:
+    if is_tensor(array):
         array = (array.float() if array.is_floating_point() else array).numpy(force=True)
     shape = list(array.shape)
     require(array.size, "it has no pixels")
@@ -127,13 +131,12 @@ def pixel_digests(read: Callable[[int], Image.Image], count: int, skip_unreadabl
         except NHLoraError as error:
             return error
 
-    with ThreadPoolExecutor(max_workers=4) as pool:
-        outcomes = list(pool.map(attempt, range(count)))
+    outcomes = list(in_threads(attempt, range(count)))
     report_unreadable([str(outcome) for outcome in outcomes if isinstance(outcome, NHLoraError)], skip_unreadable)
     return {position: outcome for position, outcome in enumerate(outcomes) if isinstance(outcome, bytes)}
 
 
-def decode_all(images: list[tuple[str, Source]]) -> list[NHLoraError | None]:
+def decode_all(images: Iterable[tuple[str, Source]]) -> Iterator[NHLoraError | None]:
     """For each named image, why it cannot be read."""
 
     def attempt(image: tuple[str, Source]) -> NHLoraError | None:
@@ -143,8 +146,7 @@ def decode_all(images: list[tuple[str, Source]]) -> list[NHLoraError | None]:
             return error
         return None
 
-    with ThreadPoolExecutor(max_workers=4) as pool:
-        return list(pool.map(attempt, images))
+    return in_threads(attempt, images)
 
 
 def report_unreadable(problems: list[str], skip_unreadable: bool) -> None:

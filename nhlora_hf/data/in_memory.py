@@ -1,6 +1,6 @@
 """Images and labels as Python programs hold them: arrays, lists, dicts and streams."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os import PathLike
 from typing import Any
 
@@ -9,6 +9,7 @@ from PIL import Image
 from nhlora_hf.data.columns import (
     IMAGE_TITLES,
     LABEL_TITLES,
+    SpooledColumn,
     as_source,
     names_an_image,
     only_column,
@@ -18,11 +19,11 @@ from nhlora_hf.data.columns import (
 )
 from nhlora_hf.data.examples import UNLABELED, Examples, Listed
 from nhlora_hf.data.lazy import datasets
+from nhlora_hf.data.sequences import Spool
 from nhlora_hf.data.splits import SPLITS, LoadOptions, NoLabelsError
 from nhlora_hf.errors import NHLoraError, require, require_known
 
-MAX_STREAMED_ROWS = 200_000
-MAX_STREAMED_BYTES = 2**33
+MAX_STREAMED_ROWS = 10_000_000  # so that a stream without an end cannot fill the disk unnoticed
 FORMS = "a path, a Dataset, (images, labels), a list of (image, label) pairs, or a dict from class names to images"
 
 
@@ -39,22 +40,35 @@ def examples_in_memory(data: Any, reading: LoadOptions) -> Examples:
     """One split's images and labels, in the order given."""
     if isinstance(data, Examples):
         return data
-    if isinstance(data, datasets.Dataset):
+    if isinstance(data, datasets.Dataset | SpooledColumn):
         if reading.unlabeled:
             return Examples.unlabeled(data, reading.image_column)
         return Examples.of(data, reading.image_column, reading.label_column, [*filter(None, [reading.task_column])])
     columns = _columns(data, reading)
     require(any(map(len, columns.values())), "the data holds no images")
-    fitting = [name for name, values in columns.items() if _are_images(values)]
-    image_column = reading.image_column or only_column(
-        titled(fitting or columns, IMAGE_TITLES) or fitting, columns, "image_column"
-    )
-    require_known([image_column], columns, "column")
+    image_column, fitting = _image_column(columns, reading.image_column)
     others = {name: values for name, values in columns.items() if name != image_column and name not in fitting}
-    images = Listed([as_source(image) for image in columns[image_column]], others)
+    cells = columns[image_column]
+    images = Listed(cells if isinstance(cells, Spool) else [as_source(image) for image in cells], others)
     labels, order = ([UNLABELED] * len(images), [UNLABELED]) if reading.unlabeled else _labels(others, reading)
     require(len(labels) == len(images), f"there are {len(images):,} images, but {len(labels):,} labels")
     return Examples(images, list(range(len(images))), labels, order)
+
+
+def streamed_images(stream: Any, image_column: str | None) -> Iterator[Any]:
+    """The images of an `IterableDataset`, one at a time."""
+    for row in _undecoded(stream):
+        if image_column not in row:
+            image_column, _ = _image_column({name: [cell] for name, cell in row.items()}, image_column)
+        yield as_source(row[image_column])
+
+
+def _image_column(columns: Mapping[str, Sequence[Any]], given: str | None) -> tuple[str, list[str]]:
+    """The one to read, and all that hold images."""
+    fitting = [name for name, values in columns.items() if _are_images(values)]
+    chosen = given or only_column(titled(fitting or columns, IMAGE_TITLES) or fitting, columns, "image_column")
+    require_known([chosen], columns, "column")
+    return chosen, fitting
 
 
 def _labels(columns: dict[str, Sequence[Any]], reading: LoadOptions) -> tuple[list[str], list[str]]:
@@ -78,14 +92,43 @@ def _columns(data: Any, reading: LoadOptions) -> dict[str, Sequence[Any]]:
     require(_is_collection(data), f"cannot read data from a {type(data).__name__}; give {FORMS}")
     if _is_images_and_labels(data):
         return {"image": list(data[0]), "label": list(data[1])}
-    rows = _rows(data)
-    if rows and all(isinstance(row, Mapping) for row in rows):
-        columns: dict[str, Sequence[Any]] = {str(name): [row.get(name) for row in rows] for name in rows[0]}
-        return _with_class_names(columns, getattr(data, "features", None) or {})
-    if not any(isinstance(row, tuple | list) for row in rows):
-        return {"image": rows}
-    require(all(isinstance(row, tuple | list) and len(row) == 2 for row in rows), f"expected {FORMS}")
-    return {"image": [row[0] for row in rows], "label": [row[1] for row in rows]}
+    if not hasattr(data, "__len__"):
+        return _with_class_names(_streamed_columns(_undecoded(data)), getattr(data, "features", None) or {})
+    rows = list(map(_cells, _rows(data)))
+    require(all(row.keys() == rows[0].keys() for row in rows if row.keys() <= {"image", "label"}), f"expected {FORMS}")
+    columns: dict[str, Sequence[Any]] = {str(name): [row.get(name) for row in rows] for name in (rows or [{}])[0]}
+    return _with_class_names(columns, getattr(data, "features", None) or {})
+
+
+def _cells(row: Any) -> Mapping[Any, Any]:
+    """A row by column: from a dict, a pair or a lone image."""
+    if isinstance(row, Mapping):
+        return row
+    if not isinstance(row, tuple | list):
+        return {"image": row}
+    require(len(row) == 2, f"expected {FORMS}")
+    return {"image": row[0], "label": row[1]}
+
+
+def _undecoded(stream: Any) -> Any:
+    """A stream that gives its images as their files' bytes, which are far smaller than their pixels."""
+    if isinstance(stream, datasets.IterableDataset):
+        for name, feature in (stream.features or {}).items():
+            if isinstance(feature, datasets.Image) and feature.decode:
+                stream = stream.cast_column(name, datasets.Image(decode=False))
+    return stream
+
+
+def _streamed_columns(stream: Iterable[Any]) -> dict[str, Sequence[Any]]:
+    """A stream is read once. Its images go to disk, since learning passes over them several times."""
+    columns: dict[Any, Any] = {}
+    for count, row in enumerate(map(_cells, stream)):
+        if count == MAX_STREAMED_ROWS:
+            raise NHLoraError(f"the stream is over the limit of {MAX_STREAMED_ROWS:,} images; shorten it with `take`")
+        columns = columns or {name: Spool() if _is_image(cell) else [] for name, cell in row.items()}
+        for name, cells in columns.items():
+            cells.append(as_source(row.get(name)) if isinstance(cells, Spool) else row.get(name))
+    return {str(name): cells for name, cells in columns.items()}
 
 
 def _dict_columns(data: Mapping[Any, Any], reading: LoadOptions) -> dict[str, Sequence[Any]]:
@@ -111,26 +154,8 @@ def _with_class_names(columns: dict[str, Sequence[Any]], features: Any) -> dict[
 
 
 def _rows(data: Any) -> list[Any]:
-    if hasattr(data, "__len__"):  # a torch data set has no __iter__
-        return list(data) if isinstance(data, Iterable) else [data[row] for row in range(len(data))]
-    rows, size = [], 0
-    for row in data:
-        rows.append(row)
-        cells = row.values() if isinstance(row, Mapping) else row if isinstance(row, tuple | list) else [row]
-        size += sum(map(_size, cells))
-        if len(rows) > MAX_STREAMED_ROWS or size > MAX_STREAMED_BYTES:
-            raise NHLoraError(
-                f"a stream is held in memory, and this one is over the limit of {MAX_STREAMED_ROWS:,} images or "
-                f"{MAX_STREAMED_BYTES >> 30} GB; shorten it with `take`, or give a Dataset"
-            )
-    return rows
-
-
-def _size(cell: Any) -> int:
-    if isinstance(cell, Image.Image):
-        return cell.width * cell.height * len(cell.getbands())
-    source = as_source(cell) if isinstance(cell, dict) else cell
-    return len(source) if isinstance(source, bytes) else getattr(source, "nbytes", 0)
+    # A torch data set has no __iter__.
+    return list(data) if isinstance(data, Iterable) else [data[row] for row in range(len(data))]
 
 
 def _is_collection(value: Any) -> bool:

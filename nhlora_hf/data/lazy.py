@@ -1,4 +1,4 @@
-"""`datasets`, imported when first used. It brings pandas with it, and predicting on files needs neither."""
+"""`datasets` and torch, without importing them. They take seconds, and a compiled model predicts on files without."""
 
 import sys
 from importlib import import_module
@@ -20,3 +20,7 @@ else:
 
 def is_dataset(data: object) -> bool:
     return "datasets" in sys.modules and isinstance(data, datasets.Dataset | datasets.IterableDataset)
+
+
+def is_tensor(data: object) -> bool:
+    return "torch" in sys.modules and isinstance(data, sys.modules["torch"].Tensor)

@@ -1,16 +1,25 @@
 """From an image to pixel values, through an image processor."""
 
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from PIL import Image
-from torch import Tensor
 
-from nhlora_hf.data.bit_depth import decoding_config
-from nhlora_hf.data.images import NAME, kept
+from nhlora_hf.data.bit_depth import bits_used, decoding_config, warn_of_misfit
+from nhlora_hf.data.images import NAME, Source, kept, open_image
+from nhlora_hf.data.lazy import is_tensor
+from nhlora_hf.data.threads import AHEAD, in_threads
 from nhlora_hf.defaults import MAX_IMAGE_SIZE
-from nhlora_hf.errors import as_user_error, require
+from nhlora_hf.errors import NHLoraError, as_user_error, require
 from nhlora_hf.handler import PROCESSOR_NAME as PROCESSOR_NAME
 from nhlora_hf.handler import least_jpeg_side, require_fitting_levels, to_rgb
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+DARK_BY_CHANCE = 2  # bits that the images of one call may leave unused without a warning
+Pixels = TypeVar("Pixels")
 
 
 def jpeg_side(processor: Any) -> int | None:
@@ -23,19 +32,55 @@ def as_rgb(processor: Any, image: Image.Image) -> Image.Image:
     return to_rgb(kept(image), decoding_config(processor))
 
 
-def preprocess(processor: Any, image: Image.Image | Tensor) -> Tensor:
+def preprocess(processor: Any, image: Any) -> "Tensor":
     """Pixel values [3, H, W]. One image at a time, since a batch of full-size photos may not fit in memory.
 
     Args:
         processor: An image processor.
         image: From `open_image`. A tensor is taken for finished pixel values.
     """
-    if isinstance(image, Tensor):
-        return image
-    config = decoding_config(processor)
+    return (
+        image if is_tensor(image) else processor([_checked(processor, image)], return_tensors="pt")["pixel_values"][0]
+    )
+
+
+def _checked(processor: Any, image: Image.Image) -> Image.Image:
+    """`as_rgb`, of an image whose levels suit the processor's bit depth."""
     with as_user_error(f"cannot read {getattr(image, NAME, 'an image')}", ValueError):
-        require_fitting_levels(kept(image), config)
-    return processor([as_rgb(processor, image)], return_tensors="pt")["pixel_values"][0]
+        require_fitting_levels(kept(image), decoding_config(processor))
+    return as_rgb(processor, image)
+
+
+def read_ahead(
+    processor: Any,
+    prepare: Callable[[Image.Image], Pixels],
+    images: Iterable[tuple[str, Source]],
+    slack: int = DARK_BY_CHANCE,
+    ahead: int = AHEAD,
+) -> Iterator[Pixels | NHLoraError]:
+    """In order, each named image's pixel values, or why it cannot be read.
+
+    Args:
+        processor: Its attributes say how images are decoded.
+        prepare: From an RGB image to pixel values.
+        images: Each with what an error would call it.
+        slack: There is a warning at the end if the images leave more of their bits unused.
+        ahead: How many images may be decoded before they are asked for.
+    """
+    side, most_bits = jpeg_side(processor), 0
+
+    def read(named: tuple[str, Source]) -> tuple[Pixels | NHLoraError, int]:
+        try:
+            image = open_image(named[1], named[0], side)
+            return prepare(_checked(processor, image)), bits_used(processor, image)
+        except NHLoraError as error:
+            return error, 0
+
+    # The caller may close or refill an image in memory as soon as we ask for the next.
+    for pixels, bits in in_threads(read, images, ahead, lambda named: isinstance(named[1], str | bytes | Path)):
+        most_bits = max(most_bits, bits)
+        yield pixels
+    warn_of_misfit(processor, most_bits, slack)
 
 
 def require_rgb(backbone: Any) -> None:

@@ -9,7 +9,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from nhlora_hf.data.columns import ImageColumn
+from nhlora_hf.data.columns import ImageColumn, image_column_of
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.images import Source
 from nhlora_hf.data.in_memory import examples_in_memory, has_splits
@@ -18,6 +18,7 @@ from nhlora_hf.data.readers import Part, read_splits
 from nhlora_hf.data.readers.choosing import read_named_file
 from nhlora_hf.data.readers.documents import LABEL_SUFFIXES
 from nhlora_hf.data.readers.tables import holds_images, image_tables, read_parquet, read_saved, saved_folders
+from nhlora_hf.data.sequences import Computed, Joined
 from nhlora_hf.data.splits import LoadOptions, first_labelled, matching_splits
 from nhlora_hf.data.tree import File, Folder, open_path, warn_of_sidecars
 from nhlora_hf.errors import NHLoraError, require, require_known
@@ -152,20 +153,20 @@ def load_examples(
 class ImageList(Sequence[tuple[str, Source]]):
     """Named images. A zip's member or a table's row is read only when it is asked for, so iterating streams."""
 
-    def __init__(self, entries: list[tuple[str, Callable[[], Source]]]) -> None:
-        self._entries = entries
+    def __init__(self, entries: Sequence[_Entry], indices: range | None = None) -> None:
+        self._entries, self._indices = entries, range(len(entries)) if indices is None else indices
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._indices)
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return ImageList(self._entries[index])
-        name, read = self._entries[index]
+            return ImageList(self._entries, self._indices[index])
+        name, read = self._entries[self._indices[index]]
         return name, read()
 
     def name(self, index: int) -> str:
-        return self._entries[index][0]
+        return self._entries[self._indices[index]][0]
 
 
 def list_images(paths: Iterable[str | Path], image_column: str | None = None) -> ImageList:
@@ -175,7 +176,7 @@ def list_images(paths: Iterable[str | Path], image_column: str | None = None) ->
         paths: Images, folders, zips, label files, Parquet files and saved data sets. A file named here is always tried.
         image_column: Needed only if several columns hold or name images.
     """
-    images: list[_Entry] = []
+    parts: list[Sequence[_Entry]] = []
     passed_over: list[File] = []
     for path in paths:
         entry = open_path(path)
@@ -183,16 +184,16 @@ def list_images(paths: Iterable[str | Path], image_column: str | None = None) ->
             raise NHLoraError(f"no file or folder at {path}")
         if isinstance(entry, Folder):
             tables, saved = image_tables(entry), saved_folders(entry)
-            images += map(_named, entry.images)
-            images += [image for table in tables + saved for image in _table_images(table, image_column)]
+            parts.append(list(map(_named, entry.images)))
+            parts += [part for table in tables + saved for part in _table_images(table, image_column)]
             read = {*tables, *(file for folder in saved for file in folder.all_files)}
             passed_over += [file for file in entry.all_files if file not in read]
         elif holds_images(entry):
-            images += _table_images(entry, image_column)
+            parts += _table_images(entry, image_column)
         else:
-            images += _listed_images(entry, image_column) if entry.suffix in LABEL_SUFFIXES else [_named(entry)]
+            parts.append(_listed_images(entry, image_column) if entry.suffix in LABEL_SUFFIXES else [_named(entry)])
     warn_of_sidecars(passed_over)
-    return ImageList(images)
+    return ImageList(Joined((part, range(len(part))) for part in parts))
 
 
 def _named(file: File) -> _Entry:
@@ -206,13 +207,18 @@ def _source(file: File) -> Source:
         return b""
 
 
-def _table_images(table: File | Folder, column: str | None) -> Iterator[_Entry]:
-    """Those of a Parquet file, or of a folder from `save_to_disk`."""
-    splits = read_saved(table) if isinstance(table, Folder) else {None: read_parquet([table], table.path.parent)}
+def _table_images(table: File | Folder, column: str | None) -> Iterator[Sequence[_Entry]]:
+    """Those of a Parquet file, or of each split in a folder from `save_to_disk`."""
+
+    def entry(place: Path, images: ImageColumn, row: int) -> _Entry:
+        return f"{place}, row {row}", partial(images.__getitem__, row)
+
+    splits = (
+        read_saved(table) if isinstance(table, Folder) else {None: read_parquet([table], table.path.parent, column)}
+    )
     for split, part in splits.items():
-        images = ImageColumn(part, column)
-        for row in range(len(images)):
-            yield f"{table.path / (split or '')}, row {row}", partial(images.__getitem__, row)
+        images = image_column_of(part, column)
+        yield Computed(partial(entry, table.path / (split or ""), images), len(images))
 
 
 def _listed_images(file: File, column: str | None) -> list[_Entry]:

@@ -8,9 +8,7 @@ where F is the distribution function of held-out known images' scores, stored as
 of known images is therefore uniform between 0 and 1, and rejecting above 1 - P rejects a share P of them.
 """
 
-import threading
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -26,7 +24,6 @@ SHARES = (0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.
 TAIL = 4  # how many points set the slope for extrapolating past a curve's ends
 FINE_LEVELS = 200
 LEAST_GAP = 1e-4
-_hooking = threading.Lock()
 
 
 def novelty_scores(quantiles: Tensor, images: Tensor, unit: float = 1.0) -> list[float]:
@@ -53,20 +50,6 @@ def novelty_scores(quantiles: Tensor, images: Tensor, unit: float = 1.0) -> list
 def threshold_at(scores: Sequence[float], reject_rate: float) -> float:
     """The score below which a share `reject_rate` of known images falls."""
     return float(_along(_logit([np.clip(reject_rate, 1e-12, 1 - 1e-12)]), _logit(SHARES), np.array(scores))[0])
-
-
-def logits_and_features(model: Any, head: Head, pixel_values: Tensor) -> tuple[Tensor, Tensor]:
-    """The model's own forward pass, and whatever it handed to its head. Several threads may call this at once."""
-    seen, thread = [], threading.get_ident()
-
-    def keep(module: Head, inputs: tuple[Tensor, ...]) -> None:
-        if threading.get_ident() == thread:
-            seen.append(inputs[0])
-
-    with _hooking:
-        hook = head.register_forward_pre_hook(keep)
-    with hook:
-        return model(pixel_values=pixel_values).logits, seen[0]
 
 
 def by_distance(head: Head, features: Tensor) -> Tensor | None:

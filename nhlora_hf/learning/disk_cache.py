@@ -11,6 +11,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from nhlora_hf.distributed import host_rank
+
 GIGABYTE = 2**30
 SPARE_BYTES = GIGABYTE  # of the disk, left for checkpoints and the task's folder
 SAME_MODEL = 0.05  # the relative difference that another device or batch size can make, in bfloat16
@@ -42,12 +44,13 @@ class StateFile:
         """All rows. The operating system keeps in memory as many as it has room for."""
         return torch.from_file(str(self.path), True, math.prod(self.shape), dtype=self.dtype).view(self.shape)
 
-    def rewind(self, batch_size: int) -> int:
-        """Drop the last batch, which a power cut may have torn. Returns the row to go on from."""
-        rows = max(math.ceil(self.written() / batch_size) - 1, 0) * batch_size
+    def sound_rows(self, batch_size: int) -> int:
+        """How many to keep: all but the last batch, which a power cut may have torn."""
+        return max(math.ceil(self.written() / batch_size) - 1, 0) * batch_size
+
+    def truncate(self, rows: int) -> None:
         with self.path.open("ab") as file:
             file.truncate(rows * self.row_bytes)
-        return rows
 
     def append(self, rows: Tensor) -> None:
         """Not through the map, where a full disk would kill the process."""
@@ -72,7 +75,7 @@ class DiskCache:
             first: The first one's hidden states, which tell whether a file is from the same frozen blocks.
             images: How many there are.
         """
-        stem = f"{fingerprint}-{first.nbytes}"
+        stem = f"{fingerprint}-{first.nbytes}" + (f"-host{host_rank()}" if host_rank() else "")
         files = (StateFile(self.folder / f"{stem}-{n}.bin", (images, *first.shape), first.dtype) for n in count())
         file = next(file for file in files if not file.written() or _agree(file.read(0), first))
         needed, missing = images * file.row_bytes, (images - file.written()) * file.row_bytes

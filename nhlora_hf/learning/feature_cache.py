@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
+from itertools import islice
 from typing import Any, Protocol
 
 import torch
@@ -14,7 +15,8 @@ from nhlora_hf.data.bit_depth import most_bits_used, stored_bit_depth, warn_of_m
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.images import is_deep
 from nhlora_hf.data.preprocessing import jpeg_side, preprocess
-from nhlora_hf.distributed import on_main_process, rank, sum_over_processes, world_size
+from nhlora_hf.data.threads import in_threads
+from nhlora_hf.distributed import host_rank, on_each_host, rank, sum_over_processes, world_size
 from nhlora_hf.heads.features import Batch
 from nhlora_hf.learning.disk_cache import GIGABYTE, DiskCache, StateFile
 
@@ -68,7 +70,8 @@ class FeatureCache:
         if first.nbytes * len(self) <= budget * GIGABYTE:
             self.kept = self._fill(first)
         elif disk is not None:
-            self.file = on_main_process(lambda: disk.reserve(examples.fingerprint, first, len(self)))
+            files = dict(on_each_host(lambda: (host_rank(), disk.reserve(examples.fingerprint, first, len(self)))))
+            self.file = files[host_rank()] if all(files.values()) else None
             self.kept = None if self.file is None else self._fill_file(first, self.file)
 
     def __len__(self) -> int:
@@ -80,12 +83,25 @@ class FeatureCache:
         return 0.0 if self.kept is None or self.file else self.kept.nbytes / GIGABYTE
 
     def pixels(self, indices: list[int]) -> Tensor:
-        side = jpeg_side(self.processor)
-        return torch.stack([preprocess(self.processor, self.examples.image(index, side)) for index in indices])
+        return torch.stack(list(map(self._image, indices)))
+
+    def _image(self, index: int) -> Tensor:
+        return preprocess(self.processor, self.examples.image(index, jpeg_side(self.processor)))
+
+    def _frozen(self, batches: Sequence[Tensor]) -> Iterator[Tensor]:
+        """The hidden states of each batch of indices. The next is decoded meanwhile."""
+        indices = (index for batch in batches for index in batch.tolist())
+        # A data set's own transform draws from the global generators, so it must stay on this thread.
+        images = in_threads(self._image, indices, self.batch_size) if self.processor else map(self._image, indices)
+        for batch in batches:
+            pixels = torch.stack(list(islice(images, len(batch))))
+            yield self.frozen.frozen_blocks(pixels.pin_memory() if self.frozen.device.type == "cuda" else pixels)
 
     def hidden(self, indices: Tensor) -> Tensor:
         if self.kept is None:
             return self.frozen.frozen_blocks(self.pixels(indices.tolist()))
+        if self.file is not None and len(indices):  # what is read through the map would stay in this process's memory
+            return torch.stack([self.file.read(index) for index in indices.tolist()]).to(self.frozen.device)
         return self.kept[indices].to(self.frozen.device)
 
     def batches(self, indices: Tensor | None = None) -> Iterator[Batch]:
@@ -93,8 +109,9 @@ class FeatureCache:
         indices = torch.arange(len(self)) if indices is None else indices
         device = self.frozen.device
         own = torch.arange(len(indices)).split(self.batch_size)[rank() :: world_size()] if len(indices) else ()
-        for positions in with_bar(own, "measuring"):
-            hidden = self.hidden(indices[positions])
+        wanted = [indices[positions] for positions in own]
+        states = self._frozen(wanted) if self.kept is None else map(self.hidden, wanted)
+        for positions, hidden in zip(with_bar(own, "measuring"), states, strict=True):
             labels = self.labels[indices[positions]].to(device)
             patches = self.frozen.patch_features(hidden, self.height)
             yield Batch(positions.to(device), labels, hidden, patches, self.height)
@@ -114,19 +131,22 @@ class FeatureCache:
         return cache
 
     def _fill_file(self, first: Tensor, file: StateFile) -> Tensor:
-        """The main process writes, and all read."""
-        start = on_main_process(lambda: file.rewind(self.batch_size * world_size()))
+        """The first process of each host writes, and all read."""
+        start = min(on_each_host(lambda: file.sound_rows(self.batch_size * world_size())))
+        on_each_host(lambda: file.truncate(start))
         for _, tokens in self._computed(first, start):
-            on_main_process(partial(file.append, tokens))
+            on_each_host(partial(file.append, tokens))
         return file.mapped()
 
     def _computed(self, first: Tensor, start: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Indices from `start` on, and their hidden states. The processes share the work, and each gets all."""
-        for indices in with_bar(torch.arange(start, len(self)).split(self.batch_size * world_size()), "frozen blocks"):
+        batches = torch.arange(start, len(self)).split(self.batch_size * world_size())
+        own = slice(rank() * self.batch_size, (rank() + 1) * self.batch_size)
+        states = self._frozen([indices[own] for indices in batches if len(indices[own])])
+        for indices in with_bar(batches, "frozen blocks"):
             tokens = first.new_zeros(len(indices), *first.shape)
-            own = slice(rank() * self.batch_size, (rank() + 1) * self.batch_size)
             if len(indices[own]):
-                tokens[own] = self.frozen.frozen_blocks(self.pixels(indices[own].tolist()))
+                tokens[own] = next(states)
             sum_over_processes(tokens)
             yield indices, tokens
 

@@ -18,6 +18,7 @@ from nhlora_hf.learning.feature_cache import FeatureCache, FrozenBlocks
 from nhlora_hf.learning.training_items import TrainingItems, Transform
 from nhlora_hf.locations import public_name
 
+SPOOLED_CACHE_GB = 0.03  # of memory, for a task whose images are kept on disk. The rest goes there too
 EFFORTS = ("head", "auto", "full")
 NO_EFFORT = "effort is for NH-LoRA; leave it out. Of the other methods, simplecil and linear_probe never train"
 
@@ -54,7 +55,10 @@ class TaskSettings:
     def cache(self, frozen: FrozenBlocks, examples: Examples) -> FeatureCache:
         """The cache for `examples`. It stores nothing under augmentation, as the images then differ at every step."""
         budget = 0 if self.transform else self.cache_gb
-        return FeatureCache(frozen, examples, self.processor, self.batch_size, budget, self.disk if budget else None)
+        if examples.is_spooled:
+            budget = min(budget, SPOOLED_CACHE_GB)
+        disk = self.disk if budget and self.effort != "head" else None  # the head alone takes one pass
+        return FeatureCache(frozen, examples, self.processor, self.batch_size, budget, disk)
 
 
 @dataclass(kw_only=True)

@@ -1,8 +1,13 @@
 """The seven terms of the paper's objective (section 7), and one other kind of retention."""
 
+from typing import Any
+
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+
+from nhlora_hf.distributed import world_size
 
 
 def classification(logits: Tensor, labels: Tensor, margin: float = 0.0) -> Tensor:
@@ -52,3 +57,22 @@ def balance(routing: Tensor) -> Tensor:
     """[B, slots]: KL(mean routing || uniform)."""
     mean = routing.mean(dim=0)
     return (mean * (mean * len(mean)).clamp_min(1e-12).log()).sum()
+
+
+def gather(rows: Tensor) -> Tensor:
+    """All processes' rows, of which each has as many. A loss on them gives DDP the gradient of one large batch."""
+    return _Gather.apply(rows) if world_size() > 1 else rows
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, rows: Tensor) -> Tensor:
+        parts = [torch.empty_like(rows, memory_format=torch.contiguous_format) for _ in range(world_size())]
+        dist.all_gather(parts, rows.contiguous())
+        return torch.cat(parts)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        gradient = gradient.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(gradient)
+        return gradient.chunk(world_size())[dist.get_rank()]

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nhlora_hf.distributed import gather
 from nhlora_hf.heads.base import TRAINING_SCALE
 from nhlora_hf.learning import losses
 from nhlora_hf.learning.growth import Growth
@@ -161,7 +160,7 @@ def task_losses(adapter: Adapter, current: NHLoraTask, model: Any, batch: dict[s
 def _retention(config: NHLoraConfig, predictor: nn.Module | None, student: Tensor, teacher: Tensor) -> Tensor:
     """[B, retention layers, d]."""
     if config.retention == "relations":
-        layers = zip(gather(student).unbind(dim=1), gather(teacher).unbind(dim=1), strict=True)
+        layers = zip(losses.gather(student).unbind(dim=1), losses.gather(teacher).unbind(dim=1), strict=True)
         return torch.stack([losses.relation_distillation(*pair) for pair in layers]).sum()
     if predictor is not None:
         student = F.normalize(student + predictor(student), dim=2)

@@ -29,7 +29,7 @@ from nhlora_hf.learning.nhlora import NHLora
 from nhlora_hf.learning.processors import default_processor, keep_processor, require_same_view
 from nhlora_hf.learning.recipe import Schedule
 from nhlora_hf.learning.training_items import TrainingItems, Transform, hidden_states
-from nhlora_hf.storage.download import require_current
+from nhlora_hf.storage.folder import require_current
 from nhlora_hf.tuner.adapter import eval_no_grad
 
 
@@ -169,7 +169,7 @@ class OpenTask:
 
     def _release(self) -> None:
         if self._current is not None:
-            self.dataset.source = None  # a hand-written loop's loader may outlive the task
+            self.dataset.release()
             self._current.cache.release()
             del self._model.objective, self._model.open_task
         self._current = self._optimizer = None

@@ -8,13 +8,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from nhlora_hf.defaults import STATE_NAME
 from nhlora_hf.errors import require, shortlist
 from nhlora_hf.heads.calibration import Confidence
 from nhlora_hf.heads.statistics import ClassStatistics
 from nhlora_hf.learning.index import PREFIX, ImageIndex
 from nhlora_hf.learning.input_statistics import InputStatistics, novelty
 from nhlora_hf.tuner.adapter import Adapter
-from nhlora_hf.tuner.state import STATE_NAME, ContinualState
+from nhlora_hf.tuner.state import ContinualState
 
 # The keys of continual_state.safetensors, and the field that each fills. Files depend on the left side alone.
 SCATTER_KEY = "moments.scatter"  # its upper triangle, row by row; format 1 has the whole square

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, get_worker_info
 
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.preprocessing import as_rgb, jpeg_side, preprocess
@@ -16,15 +16,13 @@ from nhlora_hf.errors import NHLoraError
 from nhlora_hf.learning.disk_cache import StateFile
 from nhlora_hf.learning.feature_cache import FeatureCache, FrozenBlocks
 
-# The augmentation of hard training. It acts on finished pixel values, so it suits any image processor.
-
-
 LEAST_SIDE = 0.8
+DECODED_BYTES = 2**29  # if a task's pixel values fit, its images are decoded once for all epochs
 
 
 @dataclass(frozen=True)
 class CropAndTurn:
-    """A mild crop; and, if it `turns`, one of the eight symmetries of a square."""
+    """The augmentation of hard training: a mild crop and, if it `turns`, one of the eight symmetries of a square."""
 
     turns: bool
 
@@ -54,6 +52,7 @@ class TrainingItems(Dataset[dict[str, Any]]):
         self.source: Tensor | StateFile | Examples | None = cache.examples if kept is None else kept
         self.labels, self.processor, self.transform = cache.labels.tolist(), cache.processor, transform
         self.augmentation: CropAndTurn | None = None
+        self._decoded: dict[int, Tensor] = {}
 
     def augment(self, cache: FeatureCache, augmentation: CropAndTurn) -> None:
         self.source, self.augmentation = cache.examples, augmentation
@@ -73,10 +72,22 @@ class TrainingItems(Dataset[dict[str, Any]]):
             return item | {"hidden": self.source[index]}
         if isinstance(self.source, StateFile):
             return item | {"hidden": self.source.read(index)}
-        image = self.source.image(index, None if self.transform else jpeg_side(self.processor))  # a transform may zoom
-        image = image if isinstance(image, Tensor) else as_rgb(self.processor, image)
-        pixels = preprocess(self.processor, self.transform(image) if self.transform else image)
+        pixels = self._decoded.get(index)
+        if pixels is None:
+            pixels = self._pixels(self.source, index)
+            is_fixed = self.processor and not self.transform and get_worker_info() is None
+            if is_fixed and pixels.nbytes * len(self) <= DECODED_BYTES:
+                self._decoded[index] = pixels
         return item | {"pixel_values": self.augmentation(pixels) if self.augmentation else pixels}
+
+    def _pixels(self, examples: Examples, index: int) -> Tensor:
+        image = examples.image(index, None if self.transform else jpeg_side(self.processor))  # a transform may zoom
+        image = image if isinstance(image, Tensor) else as_rgb(self.processor, image)
+        return preprocess(self.processor, self.transform(image) if self.transform else image)
+
+    def release(self) -> None:
+        """Let go of the images. A hand-written loop's loader may outlive the task."""
+        self.source, self._decoded = None, {}
 
 
 def hidden_states(frozen: FrozenBlocks, batch: dict[str, Tensor]) -> Tensor:

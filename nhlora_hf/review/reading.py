@@ -10,26 +10,26 @@ from torch import Tensor
 
 from nhlora_hf.data.preprocessing import preprocess
 from nhlora_hf.heads.calibration import chosen_gain
-from nhlora_hf.heads.novelty import logits_and_features
 from nhlora_hf.heads.statistics import ClassStatistics
 from nhlora_hf.learning.state import read_state
 from nhlora_hf.review.whitening import StoredClasses
 from nhlora_hf.tuner.adapter import Adapter
+from nhlora_hf.tuner.forward import NHLoraOutput
 
 BATCH_SIZE = 32
 
 
-def scored_batches(adapter: Adapter, processor: Any, images: Iterable[Image.Image]) -> Iterator[tuple[Tensor, Tensor]]:
-    """The logits and the head's features of each batch, on the adapter's device. Iterate under `eval_no_grad`."""
+def scored_batches(adapter: Adapter, processor: Any, images: Iterable[Image.Image]) -> Iterator[NHLoraOutput]:
+    """The model's output for each batch, on the adapter's device. Iterate under `eval_no_grad`."""
     pixels = (preprocess(processor, image) for image in images)
     while batch := list(islice(pixels, BATCH_SIZE)):
-        yield logits_and_features(adapter.model, adapter.head, torch.stack(batch).to(adapter.device))
+        yield adapter.model(pixel_values=torch.stack(batch).to(adapter.device), output_features=True)
 
 
 def read_features(adapter: Adapter, processor: Any, images: Iterable[Image.Image]) -> Tensor:
     """[images, features], on the CPU."""
     with adapter.eval_no_grad():
-        return torch.cat([features.cpu() for _, features in scored_batches(adapter, processor, images)])
+        return torch.cat([output.features.cpu() for output in scored_batches(adapter, processor, images)])
 
 
 def read_known(adapter: Adapter) -> StoredClasses:

@@ -114,13 +114,15 @@ class Service:
         model = version.model
         pixels = await self._decoders.pixels(model, image)
         scored = await self._batcher.score(model, pixels)
-        reply = parameters.reply(model.classes, scored)
+        reply = parameters.reply(model, scored)
         # At the server's own rate, whatever the request asked for: the share must mean the same from day to day.
-        unlike = Parameters(reject=True, reject_rate=self.defaults.reject_rate).rejects(scored)
+        unlike = Parameters(reject=True, reject_rate=self.defaults.reject_rate).rejects(model, scored)
         self.metrics.count(model.classes[scored.logits.argmax()], unlike, scored.novelty)
         headers = {"X-Model-Version": version.name, "X-Unlike": str(unlike).lower()}
-        novelty = {} if math.isnan(scored.novelty) else {"X-Novelty": f"{scored.novelty:.6f}"}
-        return JSONResponse(reply, headers=headers | novelty)
+        figures = {"X-Novelty": scored.novelty, "X-Anomaly": scored.anomaly}
+        return JSONResponse(
+            reply, headers=headers | {name: f"{own:.6f}" for name, own in figures.items() if not math.isnan(own)}
+        )
 
     def _parameters(self, given: dict[str, Any]) -> Parameters:
         rate = {"reject_rate": None} if given.get("reject") in (False,) else {}  # as the server's rate implies `reject`

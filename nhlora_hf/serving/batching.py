@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nhlora_hf.handler import Scored
-from nhlora_hf.serving.versions import Model
+from nhlora_hf.handler import Model, Scored
 
 
 @dataclass

@@ -8,8 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from nhlora_hf.handler import TooLargeError, image_size
-from nhlora_hf.serving.versions import Model
+from nhlora_hf.handler import Model, TooLargeError, image_size
 
 SMALL_DECODERS = 4
 LARGE_PIXELS = 13_000_000  # just above a phone's usual photo

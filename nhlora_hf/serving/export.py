@@ -2,7 +2,9 @@
 
 import json
 import logging
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -26,7 +28,6 @@ from nhlora_hf.handler import (
     export_id,
     pixel_values,
 )
-from nhlora_hf.heads.novelty import logits_and_features
 from nhlora_hf.serving.rejection import Rejection
 from nhlora_hf.storage.delivery import atomic_directory
 from nhlora_hf.storage.privacy import image_counts
@@ -44,10 +45,52 @@ class _Served(nn.Module):
         super().__init__()
         self.model, self.rejection = adapter.model, Rejection(adapter, reject_rate)
 
-    def forward(self, pixel_values: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        logits, features = logits_and_features(self.model, self.rejection.head, pixel_values)
-        novelty, rejected = self.rejection(logits, features)
-        return logits, logits.softmax(dim=1), rejected, novelty
+    def forward(self, pixel_values: Tensor) -> dict[str, Tensor]:
+        output = self.model(pixel_values=pixel_values, output_features=True)
+        return {"logits": output.logits, "scores": output.logits.softmax(dim=1)} | self.rejection(output)
+
+
+def onnx_program(adapter: Adapter, example: Tensor, precision: str, reject_rate: float | None = None) -> Any:
+    """The adapter, which is in float32, as ONNX. Its batch size is 1 for one `example` image, and free for more."""
+    size = sum(tensor.nbytes for tensor in adapter.model.state_dict().values())
+    require(size <= MAX_BYTES, f"the model takes {size:,} bytes, and one ONNX file is limited to {MAX_BYTES:,}")
+    adapter.model.forward.verify(adapter.name)  # tracing would not notice an adapter that did not load whole
+    with torch.no_grad(), _quiet_exporter():
+        copy = adapter.working_copy()
+        copy.fold_lone_slots()
+        Precision(copy.backbone).set(precision)
+        served = _Served(copy, reject_rate).eval()
+        program = torch.onnx.export(
+            served,
+            (example,),
+            input_names=["pixel_values"],
+            output_names=list(served(example)),
+            dynamic_shapes=({0: "batch"},) if len(example) > 1 else None,
+            verbose=False,
+        )
+    assert program is not None
+    _remove_provenance(program.model)
+    return program
+
+
+@contextmanager
+def _quiet_exporter() -> Iterator[None]:
+    """Its remarks are about torch's own code, and about operators that we do not use."""
+    exporter = logging.getLogger("torch.onnx")
+    level = exporter.level
+    exporter.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            yield
+    finally:
+        exporter.setLevel(level)
+
+
+def model_config(processor: Any) -> dict[str, Any]:
+    """What a `handler.Model` needs beside its graph and its classes."""
+    # A processor keeps whatever keys its own file had, and some tools save the folder that it came from.
+    config = {key: own for key, own in json.loads(processor.to_json_string()).items() if "name_or_path" not in key}
+    return config if _handler_agrees(processor, config) else config | {"needs_processor": True}
 
 
 def export(
@@ -68,25 +111,10 @@ def export(
     )
     require_extra("export", "exporting", "onnxscript", "onnxruntime")
     require(adapter.config.classes, "this classifier has learnt no class yet")
-    size = sum(tensor.nbytes for tensor in adapter.model.state_dict().values())
-    require(size <= MAX_BYTES, f"the model takes {size:,} bytes, and one ONNX file is limited to {MAX_BYTES:,}")
-    # Two images, as a batch of one would be taken for a constant.
     example = preprocess(processor, Image.new("RGB", (8, 8))).repeat(2, 1, 1, 1).to(adapter.device)
     require(precision != "int8" or example.is_cpu, "int8 is exported from the CPU; move the classifier there")
     with atomic_directory(folder) as partial, adapter.eval_no_grad():
-        served = _Served(adapter, reject_rate).eval()
-        served(example)  # refuses an adapter that did not load whole, which tracing would not notice
-        with Precision(adapter.backbone).using(precision):
-            program = torch.onnx.export(
-                served,
-                (example,),
-                input_names=["pixel_values"],
-                output_names=["logits", "scores", "rejected", "novelty"],
-                dynamic_shapes=({0: "batch"},),
-                verbose=False,
-            )
-        assert program is not None
-        _remove_provenance(program.model)
+        program = onnx_program(adapter, example, precision, reject_rate)
         rate = adapter.config.reject_rate if reject_rate is None else reject_rate
         program.model.metadata_props.update(reject_rate=str(rate), precision=precision, has_export_id="true")
         program.save(partial / MODEL_NAME, external_data=False)
@@ -109,15 +137,12 @@ def _remove_provenance(model: Any) -> None:
 
 def _write_companions(adapter: Adapter, processor: Any, folder: Path) -> None:
     """The files beside the model. The preprocessing holds a digest of the model, the classes and itself."""
-    classes = list(adapter.config.classes)
-    # A processor keeps whatever keys its own file had, and some tools save the folder that it came from.
-    config = {key: own for key, own in json.loads(processor.to_json_string()).items() if "name_or_path" not in key}
-    if _handler_agrees(processor, config):
+    classes, config = list(adapter.config.classes), model_config(processor)
+    if config.get("needs_processor"):
+        logger.warning("no %s is written, as it cannot do what %s does", HANDLER_NAME, type(processor).__name__)
+    else:
         (folder / HANDLER_NAME).write_bytes(files("nhlora_hf").joinpath(HANDLER_NAME).read_bytes())
         (folder / REQUIREMENTS_NAME).write_text(REQUIREMENTS, encoding="utf-8")
-    else:
-        logger.warning("no %s is written, as it cannot do what %s does", HANDLER_NAME, type(processor).__name__)
-        config["needs_processor"] = True
     config["export_id"] = export_id((folder / MODEL_NAME).read_bytes(), classes, config)
     try:
         counts = image_counts(adapter.config)

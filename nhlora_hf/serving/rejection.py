@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
+from nhlora_hf.defaults import STATE_NAME
 from nhlora_hf.errors import require
 from nhlora_hf.heads.novelty import by_cosine, by_distance, novelty
 from nhlora_hf.tuner.adapter import Adapter
-from nhlora_hf.tuner.state import STATE_NAME
+from nhlora_hf.tuner.forward import NHLoraOutput
 
 
 class Rejection:
@@ -22,12 +23,14 @@ class Rejection:
                 f"images or more, or restore its {STATE_NAME}",
             )
 
-    def __call__(self, logits: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Each image's novelty, which is NaN without `scores`, and whether it is rejected."""
+    def __call__(self, output: NHLoraOutput) -> dict[str, Tensor]:
+        """Whether each image is `rejected`, and its `novelty`, which is NaN without `scores`."""
+        logits = output.logits
         if not self.scores:
-            return torch.full_like(logits[:, 0], torch.nan), self.head.rejects(logits)
-        score = by_distance(self.head, features)
+            return {"rejected": self.head.rejects(logits), "novelty": torch.full_like(logits[:, 0], torch.nan)}
+        score = by_distance(self.head, output.features)
         novelties = novelty(self.scores, by_cosine(self.head, logits) if score is None else score)
+        rejected = novelties > 1 - (self.own_rate if self.reject_rate is None else self.reject_rate)
         if self.reject_rate is None and score is None:  # the saved thresholds, as format 1 means them
-            return novelties, self.head.rejects(logits)
-        return novelties, novelties > 1 - (self.own_rate if self.reject_rate is None else self.reject_rate)
+            rejected = self.head.rejects(logits)
+        return {"rejected": rejected, "novelty": novelties}

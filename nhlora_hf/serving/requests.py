@@ -6,7 +6,7 @@ import re
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
-from starlette.datastructures import UploadFile
+from starlette.datastructures import ImmutableMultiDict, UploadFile
 from starlette.exceptions import HTTPException
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect, Request
@@ -16,7 +16,9 @@ from nhlora_hf.handler import from_base64, parsed, request_parameters
 UPLOAD_SECONDS = 30
 MAX_FIELDS = 8
 BASE64_START = re.compile(rb"data:|[A-Za-z0-9+/]{24}")  # no image file begins like this
-MAX_JSON_VALUES = 64  # a request has a handful, and millions would hold up every other while they were parsed
+MAX_JSON_VALUES = (
+    1024  # a request has a handful beside `only`, and millions would hold up every other while they were parsed
+)
 
 
 async def read_request(
@@ -28,10 +30,10 @@ async def read_request(
     """
     body = await _body(request, max_bytes, reserve)
     kind = request.headers.get("content-type", "").lower()
-    parameters = parsed(request.query_params)
+    parameters = _parameters(request.query_params)
     if kind.startswith("multipart/form-data"):
         image, fields = await _form(request, body)
-        return image, parameters | parsed(fields)
+        return image, parameters | fields
     if BASE64_START.match(body):
         return from_base64(body.decode("latin-1")), parameters
     if kind.startswith("application/json") or body[:64].lstrip().startswith(b"{"):
@@ -45,6 +47,12 @@ async def read_request(
             raise ValueError('send {"inputs": BASE64, "parameters": {...}}')
         return from_base64(content.get("inputs")), parameters | request_parameters(content)
     return body, parameters
+
+
+def _parameters(fields: ImmutableMultiDict[str, Any]) -> dict[str, Any]:
+    """Those of a query or a form, in which `only` is repeated for each class."""
+    texts = {name: own for name, own in fields.items() if isinstance(own, str)}
+    return parsed(texts | ({"only": fields.getlist("only")} if "only" in texts else {}))
 
 
 async def _body(request: Request, max_bytes: int, reserve: Callable[[int], None]) -> bytes:
@@ -63,7 +71,7 @@ async def _body(request: Request, max_bytes: int, reserve: Callable[[int], None]
     return bytes(body)
 
 
-async def _form(request: Request, body: bytes) -> tuple[bytes, dict[str, str]]:
+async def _form(request: Request, body: bytes) -> tuple[bytes, dict[str, Any]]:
     async def stream() -> AsyncGenerator[bytes, None]:
         yield body
 
@@ -74,7 +82,7 @@ async def _form(request: Request, body: bytes) -> tuple[bytes, dict[str, str]]:
     except MultiPartException as error:
         raise ValueError(error.message) from error
     files = [await part.read() for part in form.values() if isinstance(part, UploadFile)]
-    fields = {name: part for name, part in form.items() if isinstance(part, str)}
+    fields = _parameters(form)
     await form.close()
     if not files:
         raise ValueError("the form holds no file")

@@ -8,28 +8,16 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
 
 import numpy as np
 from PIL import Image
 
 from nhlora_hf.errors import first_line, require
-from nhlora_hf.handler import CLASSES_NAME, MAX_PIXELS, MODEL_NAME, PROCESSOR_NAME, Parameters, Scored
+from nhlora_hf.handler import CLASSES_NAME, MAX_PIXELS, MODEL_NAME, PROCESSOR_NAME, Model, Parameters
 
 RETRY_SECONDS = 30  # between two attempts to load the same files
 FileStamps = dict[str, tuple[int, int, int]]
 logger = logging.getLogger(__name__)
-
-
-class Model(Protocol):
-    """An exported folder's `EndpointHandler`, or a classifier that is dressed as one."""
-
-    classes: list[str]
-    config: dict[str, Any]  # the contents of preprocessor_config.json
-
-    def pixels(self, image: bytes, max_pixels: int, heic: bool) -> np.ndarray: ...
-
-    def score(self, pixels: np.ndarray) -> list[Scored]: ...
 
 
 @dataclass(frozen=True)
@@ -82,7 +70,7 @@ class Versions:
         Image.new("RGB", (8, 8), "grey").save(blank, "PNG")
         (scored,) = model.score(model.pixels(blank.getvalue(), MAX_PIXELS, False)[None])
         require(np.isfinite(scored.logits).all(), f"{folder} gives scores that are not finite")
-        self._defaults.reply(model.classes, scored)
+        self._defaults.reply(model, scored)
         return model
 
     def poll(self) -> None:

@@ -7,9 +7,10 @@ from pathlib import Path
 from huggingface_hub import constants, hf_hub_download
 from peft.utils import CONFIG_NAME
 
+from nhlora_hf.defaults import STATE_NAME
 from nhlora_hf.errors import NHLoraError
-from nhlora_hf.storage.folder import read_json, task_folders, task_name
-from nhlora_hf.tuner.state import STATE_NAME
+from nhlora_hf.storage.download import task_folders
+from nhlora_hf.storage.folder import read_json, task_name
 
 
 def find_ancestor(wanted: Mapping[str, int], locations: Sequence[str]) -> str | None:

@@ -1,39 +1,39 @@
 """From a folder, `user/repo` or `user/repo@task-003` to an adapter folder on this machine."""
 
-import logging
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from huggingface_hub import HfApi, constants, snapshot_download
-from huggingface_hub.errors import EntryNotFoundError, RevisionNotFoundError
-from peft.utils import CONFIG_NAME
+import huggingface_hub  # its client is slow to import, and loads only when it is used
 
-from nhlora_hf.errors import NHLoraError, require
+from nhlora_hf.defaults import CONFIG_NAME, INFERENCE_FILES
+from nhlora_hf.distributed import as_on_main_host, on_main_process, world_size
+from nhlora_hf.errors import NHLoraError
 from nhlora_hf.handler import CLASSES_NAME, MANIFEST_NAME, MODEL_NAME
 from nhlora_hf.locations import hub_failure, is_pinned, require_hub_id, stale_notice
-from nhlora_hf.storage.folder import INFERENCE_FILES, task_folders
-from nhlora_hf.tuner.state import StateSource
-
-logger = logging.getLogger(__name__)
 
 
 class Located(NamedTuple):
     folder: Path
-    state: StateSource
+    repo: str | None = None  # if the folder is a snapshot of one, which is named after its commit
     stale: str | None = None  # which cached version this is and why, if the Hub may have a newer one
 
+    @property
+    def location(self) -> str:
+        """Leads to this very version again."""
+        return f"{self.repo}@{self.folder.name}" if self.repo else str(self.folder)
 
-def fetch_adapter(location: str | Path) -> tuple[Path, StateSource]:
-    """As `locate_adapter`, with a warning if the version may be out of date.
 
-    Args:
-        location: A folder, `user/repo` or `user/repo@revision`.
-    """
-    folder, state, stale = locate_adapter(location)
-    if stale:
-        logger.warning("%s", stale)
-    return folder, state
+def task_folders(run: Path) -> list[Path]:
+    numbered = [folder for folder in run.glob("task-*") if folder.name.removeprefix("task-").isdecimal()]
+    return sorted(numbered, key=lambda folder: int(folder.name.removeprefix("task-")))
+
+
+def for_every_host(location: str) -> str:
+    """Under `accelerate launch`, an adapter folder needs to be on the first host alone. Call it in every process."""
+    if world_size() == 1 or not on_main_process(Path(location).expanduser().exists):
+        return location
+    return str(as_on_main_host(on_main_process(lambda: locate_adapter(location).folder)))
 
 
 def locate_adapter(location: str | Path, exports: bool = False) -> Located:
@@ -47,35 +47,24 @@ def locate_adapter(location: str | Path, exports: bool = False) -> Located:
     if folder.exists():
         if not (folder / CONFIG_NAME).exists():
             folder = (task_folders(folder) or [folder])[-1]
-        return Located(folder, StateSource.stored(str(folder), None, {}))
+        return Located(folder)
     repo, _, revision = str(location).partition("@")
     require_hub_id(repo, "adapter")
     try:
         folder, stale = _snapshot(repo, revision or None)
         if exports and not (folder / CONFIG_NAME).exists():
-            snapshot_download(repo, revision=folder.name, allow_patterns=[MODEL_NAME, CLASSES_NAME, MANIFEST_NAME])
+            files = [MODEL_NAME, CLASSES_NAME, MANIFEST_NAME]
+            huggingface_hub.snapshot_download(repo, revision=folder.name, allow_patterns=files)
     except Exception as error:
         failure = hub_failure(error, "check the name, and log in with `hf auth login` if it is private")
         raise NHLoraError(f"{location} is no folder, and could not be fetched from the Hub: {failure}") from error
-    state = StateSource.stored(repo, None, {"revision": folder.name})  # a snapshot is named after its commit
-    state.stale = stale
-    return Located(folder, state, stale)
-
-
-def require_current(state: StateSource) -> None:
-    """Refuse to build on a cached version of an adapter when the Hub may have a newer one.
-
-    Args:
-        state: The `state_source` of the adapter's config.
-    """
-    require(
-        not state.stale,
-        f"{state.stale}. A version made from it could lack newer tasks. To use it anyway, add its tag or commit to the "
-        "name, as in user/repo@task-003, or set HF_HUB_OFFLINE=1",
-    )
+    return Located(folder, repo, stale)
 
 
 def _snapshot(repo: str, revision: str | None) -> tuple[Path, str | None]:
+    from huggingface_hub import HfApi, constants, snapshot_download
+    from huggingface_hub.errors import EntryNotFoundError, RevisionNotFoundError
+
     def download(revision: str | None, cached: bool = False) -> Path:
         files = list(INFERENCE_FILES)
         return Path(snapshot_download(repo, revision=revision, allow_patterns=files, local_files_only=cached))

@@ -1,37 +1,63 @@
 """A model's folder: written whole or not at all, and read without trusting it."""
 
 import json
+import logging
 import shutil
 from pathlib import Path
 from typing import Any
 
 import transformers
-from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
 from nhlora_hf.data.preprocessing import PROCESSOR_NAME, require_image_size, require_one_size
+from nhlora_hf.defaults import INFERENCE_FILES, STATE_NAME
 from nhlora_hf.errors import as_user_error, require
 from nhlora_hf.storage.delivery import atomic_directory
+from nhlora_hf.storage.download import Located, locate_adapter
 from nhlora_hf.tuner.config import MAX_CLASSES
-from nhlora_hf.tuner.state import STATE_NAME
+from nhlora_hf.tuner.state import StateSource
 
 METHOD_CONFIG_NAME = "method_config.json"  # marks the folder of another method
 CARD_NAME = "README.md"
-INFERENCE_FILES = (CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME, PROCESSOR_NAME)
 FILES = (*INFERENCE_FILES, STATE_NAME, CARD_NAME)
 FETCH_AGAIN = "copy or download the adapter again"
 MAX_JSON_BYTES = 2**24
+logger = logging.getLogger(__name__)
 
 
 def task_name(task: int) -> str:
     return f"task-{task:03d}"
 
 
-def task_folders(run: Path) -> list[Path]:
-    numbered = [folder for folder in run.glob("task-*") if folder.name.removeprefix("task-").isdecimal()]
-    return sorted(numbered, key=lambda folder: int(folder.name.removeprefix("task-")))
+def fetch_adapter(location: str | Path | Located) -> tuple[Path, StateSource]:
+    """An adapter's folder on this machine, and the way to its continual state. It warns of a version that may be old.
+
+    Args:
+        location: A folder, `user/repo` or `user/repo@revision`, or what `locate_adapter` made of one.
+    """
+    folder, repo, stale = location if isinstance(location, Located) else locate_adapter(location)
+    state = (
+        StateSource.stored(repo, None, {"revision": folder.name}) if repo else StateSource.stored(str(folder), None, {})
+    )
+    state.stale = stale
+    if stale:
+        logger.warning("%s", stale)
+    return folder, state
+
+
+def require_current(state: StateSource) -> None:
+    """Refuse to build on a cached version of an adapter when the Hub may have a newer one.
+
+    Args:
+        state: The `state_source` of the adapter's config.
+    """
+    require(
+        not state.stale,
+        f"{state.stale}. A version made from it could lack newer tasks. To use it anyway, add its tag or commit to the "
+        "name, as in user/repo@task-003, or set HF_HUB_OFFLINE=1",
+    )
 
 
 def require_storable(classes: list[str], processor: Any) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NotRequired, TypedDict
 from safetensors.torch import save_file
 from torch import Tensor
 
+from nhlora_hf.defaults import STATE_NAME
 from nhlora_hf.errors import require
 from nhlora_hf.fields import matches
 from nhlora_hf.locations import locate_base
@@ -15,7 +16,7 @@ from nhlora_hf.storage.folder import MAX_JSON_BYTES, METHOD_CONFIG_NAME, read_js
 from nhlora_hf.tuner.config import upgraded_options
 from nhlora_hf.tuner.log import TaskRecord
 from nhlora_hf.tuner.record import FORMAT_1_GRID
-from nhlora_hf.tuner.state import LOG_KEY, STATE_NAME, log_tensor, read_log
+from nhlora_hf.tuner.state import LOG_KEY, log_tensor, read_log
 
 METHOD_FORMAT_VERSION = 2
 METHOD_WEIGHTS_NAME = "method_model.safetensors"

@@ -12,7 +12,8 @@ from nhlora_hf.errors import NHLoraError, require
 from nhlora_hf.handler import MODEL_NAME
 from nhlora_hf.locations import hub_failure
 from nhlora_hf.storage.adapter_format import read_config
-from nhlora_hf.storage.folder import FILES, METHOD_CONFIG_NAME, task_folders
+from nhlora_hf.storage.download import task_folders
+from nhlora_hf.storage.folder import FILES, METHOD_CONFIG_NAME
 from nhlora_hf.storage.publish_export import publish_export
 from nhlora_hf.storage.publish_tasks import LocalTask, TaskPublisher
 from nhlora_hf.storage.repository import read_commit

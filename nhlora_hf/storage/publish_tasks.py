@@ -13,6 +13,7 @@ from huggingface_hub.errors import RepositoryNotFoundError
 from peft.utils import CONFIG_NAME
 
 from nhlora_hf.data.preprocessing import PROCESSOR_NAME
+from nhlora_hf.defaults import STATE_NAME
 from nhlora_hf.errors import require
 from nhlora_hf.fields import matches
 from nhlora_hf.locations import is_hub_id, public_name, remember_base
@@ -29,7 +30,6 @@ from nhlora_hf.storage.privacy import (
 )
 from nhlora_hf.storage.repository import Commit, read_commit, with_retries
 from nhlora_hf.tuner.config import NHLoraConfig
-from nhlora_hf.tuner.state import STATE_NAME
 
 BACKFILL_BRANCH = "earlier-tasks"
 logger = logging.getLogger(__name__)

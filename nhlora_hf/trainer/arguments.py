@@ -7,8 +7,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
+import torch
 from transformers import TrainingArguments
 
+from nhlora_hf.data.threads import workers
 from nhlora_hf.errors import require, require_known
 from nhlora_hf.evaluation.probes import PROBES
 from nhlora_hf.fields import check_range
@@ -40,7 +42,7 @@ FIXED: dict[str, tuple[list[Any], str]] = {
     # Only a checkpoint that is whole may push out the one before, so Trainer must not rotate them.
     "save_total_limit": ([None, 1], "the last checkpoint is kept, and the folder of every task"),
     "save_only_model": ([False], "resuming needs the optimizer's state"),
-    "save_on_each_node": ([False], "one process writes, to a file system that all must share"),
+    "save_on_each_node": ([False], "the first process writes, and sends the other hosts what they need"),
     "enable_jit_checkpoint": ([False], "SIGTERM always saves a checkpoint"),
     "dataloader_persistent_workers": ([False], "workers would keep a task's images after it has ended"),
     "ddp_find_unused_parameters": ([False, None], "every trainable weight has a gradient at every step"),
@@ -73,7 +75,8 @@ class ContinualArguments(TrainingArguments):
         learning_rate: Of the slots. The core takes a fifth of it, and the head and a learnt router half.
         lr_scheduler_type: It starts afresh with each task.
         per_device_train_batch_size: Images in a step, in each process.
-        per_device_eval_batch_size: Images in a batch that is scored.
+        per_device_eval_batch_size: Images in a batch that is scored. On a GPU, the default grows with its memory.
+        dataloader_num_workers: By default none on a CPU, and on a GPU this process's share of the cores.
         max_grad_norm: 0 leaves gradients unclipped.
         logging_steps: Each term of the loss goes to `report_to` by name, and to the terminal under `disable_tqdm`.
         save_strategy: When to save a checkpoint within a task. Every finished task is saved in any case.
@@ -94,7 +97,8 @@ class ContinualArguments(TrainingArguments):
     learning_rate: float = DefaultFloat(Schedule.learning_rate)
     lr_scheduler_type: str = "cosine"
     per_device_train_batch_size: int = DefaultInt(Schedule.per_device_train_batch_size)
-    per_device_eval_batch_size: int = 32
+    per_device_eval_batch_size: int = DefaultInt(32)
+    dataloader_num_workers: int = DefaultInt(0)
     max_grad_norm: float = DefaultFloat(Schedule.max_grad_norm)
     logging_steps: float = 10
     save_strategy: str = "epoch"
@@ -136,7 +140,16 @@ class ContinualArguments(TrainingArguments):
         use_one_gpu(args)
         args.remove_unused_columns = args.logging_nan_inf_filter = False
         args.dataloader_pin_memory &= args.device.type == "cuda"
+        if args.device.type == "cuda":
+            args._fit_to_gpu(torch.cuda.get_device_properties(args.device).total_memory / 2**30)
         return args
+
+    def _fit_to_gpu(self, gigabytes: float) -> None:
+        """Keep the GPU fed. The training batch stays, as it changes the result."""
+        if isinstance(self.dataloader_num_workers, DefaultInt):
+            self.dataloader_num_workers = workers()
+        if isinstance(self.per_device_eval_batch_size, DefaultInt):
+            self.per_device_eval_batch_size = min(max(32 * int(gigabytes // 16), 32), 128)
 
     def _replace_stock_defaults(self) -> None:
         """`TrainingArguments`' own suit full fine-tuning. A value is untouched if it is the class's very object."""
@@ -195,8 +208,9 @@ def use_one_gpu(args: TrainingArguments) -> None:
 
 def task_options(args: TrainingArguments) -> dict[str, Any]:
     """The keywords of `begin_task` that a trainer's arguments decide."""
-    # Sensing takes gradients, so it must fit wherever a training step does.
-    batch_size = min(args.per_device_train_batch_size, args.per_device_eval_batch_size)
+    batch_size = args.per_device_eval_batch_size
+    if not isinstance(args.per_device_train_batch_size, DefaultInt):  # the paper's sensing takes gradients
+        batch_size = min(args.per_device_train_batch_size, batch_size)
     options = {"seed": args.seed, "batch_size": batch_size, "prefix_cache_gb": getattr(args, "prefix_cache_gb", 0)}
     effort = getattr(args, "effort", "auto")
     return options if effort == "auto" else options | {"effort": effort}  # a callback's own `begin` may not take it

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from transformers import Trainer
 
-from nhlora_hf.distributed import on_main_process
+from nhlora_hf.distributed import as_on_main_host, from_all, on_main_process, rank, world_size
 from nhlora_hf.trainer.step_trainer import StepTrainer
 
 WHOLE_MARK = "whole"
@@ -24,6 +24,7 @@ class CheckpointingTrainer(StepTrainer):
     def _remaining_steps(self) -> Callable[[], object]:
         """What takes the open task from its latest checkpoint to its last step."""
         latest = on_main_process(self._latest_checkpoint)
+        latest = latest and as_on_main_host(latest)
         progress = json.loads((latest / "trainer_state.json").read_text()) if latest else None
         if progress and progress["global_step"] >= progress["max_steps"]:
             return partial(self._load_from_checkpoint, str(latest))
@@ -50,7 +51,9 @@ class CheckpointingTrainer(StepTrainer):
     def _save_checkpoint(self, model: Any, trial: object) -> None:
         folder = self._checkpoints / f"checkpoint-{self.state.global_step}"
 
-        def seal() -> None:
+        def seal(generators: list[bytes]) -> None:
+            for process, content in enumerate(generators):  # those of another host are on its own disk
+                (folder / f"rng_state_{process}.pth").write_bytes(content)
             (folder / WHOLE_MARK).touch()
             for older in set(self._checkpoints.iterdir()) - {folder}:
                 shutil.rmtree(older)
@@ -63,4 +66,5 @@ class CheckpointingTrainer(StepTrainer):
         except RuntimeError as error:  # how torch.save reports a full disk
             raise OSError(f"cannot write {folder}; is the disk full?") from error
         self.accelerator.wait_for_everyone()
-        on_main_process(seal)
+        generators = from_all((folder / f"rng_state_{rank()}.pth").read_bytes()) if world_size() > 1 else []
+        on_main_process(lambda: seal(generators))

@@ -15,12 +15,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from nhlora_hf import __version__
-from nhlora_hf.distributed import on_main_process
+from nhlora_hf.distributed import as_on_main_host, on_each_host, on_main_process
 from nhlora_hf.errors import NHLoraError, TrainingInterruptedError, require
 from nhlora_hf.evaluation.probes import probe_results
 from nhlora_hf.results import RESULTS_NAME, RESULTS_VERSION, SECOND_HEAD, TASK_IL, summarise
 from nhlora_hf.storage.delivery import SYSTEM_FILES, atomic_write
-from nhlora_hf.storage.folder import read_tensors, task_folders, task_name
+from nhlora_hf.storage.download import task_folders
+from nhlora_hf.storage.folder import read_tensors, task_name
 from nhlora_hf.storage.method_format import RELEASED_RATES, with_released_options
 
 # NH-LoRA's options whose defaults have changed, by an option that was added in the same release.
@@ -208,11 +209,12 @@ class RunFolder:
         on_main_process(write)
 
     def read_replay(self, task: int) -> dict[str, Tensor]:
-        require(self._replay(task).exists(), f"cannot resume {self.path}: its buffer, {self._replay(task)}, is gone")
-        return read_tensors(self._replay(task))
+        path = self._replay(task)
+        require(on_main_process(path.exists), f"cannot resume {self.path}: its buffer, {path}, is gone")
+        return read_tensors(as_on_main_host(path))
 
     def clear_checkpoints(self) -> None:
-        on_main_process(lambda: shutil.rmtree(self.path / "checkpoints", ignore_errors=True))
+        on_each_host(lambda: shutil.rmtree(self.path / "checkpoints", ignore_errors=True))
 
     def move_logs(self, target: Path) -> list[Path]:
         """Move what the loggers of `report_to` have written here into `target`. Returns the new paths."""
@@ -255,7 +257,8 @@ class RunFolder:
             if root.exists() and not (unless_of and self.feature_cache(unless_of).exists()):
                 shutil.rmtree(root)
 
-        on_main_process(clear)
+        on_main_process(clear)  # first, or hosts that share a disk would remove each other's files
+        on_each_host(clear)
 
 
 def _differences(stored: dict[str, Any], given: dict[str, Any], prefix: str = "") -> Iterator[str]:

@@ -12,7 +12,7 @@ from transformers import ProgressCallback, TrainerCallback, TrainingArguments, s
 
 from nhlora_hf.data.bit_depth import require_bit_depth
 from nhlora_hf.data.streams import Task
-from nhlora_hf.distributed import on_main_process
+from nhlora_hf.distributed import as_on_main_host, on_main_process
 from nhlora_hf.errors import NHLoraError, TrainingInterruptedError, require, shortlist
 from nhlora_hf.evaluation.evaluator import HeadEvaluator, slot_changes
 from nhlora_hf.evaluation.probes import ProbeEvaluator
@@ -159,7 +159,7 @@ class ContinualTrainer(CheckpointingTrainer):
         start = method.log[-1]["fingerprint"] if method.log else None
         run.open(resolved | {"preprocessing": preprocessing}, start, self.args.resume)
         if run.tasks:
-            method.read_files(run.task_folder(run.tasks[-1]["task"]))
+            method.read_files(as_on_main_host(run.task_folder(run.tasks[-1]["task"])))
         if method.keeps_images():
             logger.warning("this method is not rehearsal-free: it keeps up to %d images", method.keeps_images())
             if run.tasks:

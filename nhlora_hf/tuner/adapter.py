@@ -13,6 +13,7 @@ from torch import Tensor
 
 from nhlora_hf.backbones.registry import backbone_of
 from nhlora_hf.backbones.signature import require_same_base
+from nhlora_hf.defaults import STATE_NAME
 from nhlora_hf.errors import NHLoraError, require
 from nhlora_hf.heads.base import Head
 from nhlora_hf.heads.features import Batch, Pooling, join_features, query_inputs
@@ -23,7 +24,7 @@ from nhlora_hf.tuner.forward import Encoding, encode_cached, pooling_of, portabl
 from nhlora_hf.tuner.layer import HeadLayer
 from nhlora_hf.tuner.model import build_parts, publish_labels
 from nhlora_hf.tuner.record import FORMAT_VERSION
-from nhlora_hf.tuner.state import STATE_NAME, ContinualState, StateSource
+from nhlora_hf.tuner.state import ContinualState, StateSource
 
 
 @contextmanager
@@ -230,6 +231,23 @@ class Adapter:
         self.model.peft_config[self.name] = config
         build_parts(self.model, config, self.name)
         self.sync()
+
+    def working_copy(self) -> Self:
+        """A copy for prediction, whose weights can be replaced without touching these. Until then they share memory."""
+        shared = {id(weight): torch.nn.Parameter(weight.data, False) for weight in self.model.parameters()}
+        return type(self)(copy.deepcopy(self.model, shared).eval())
+
+    def fold_lone_slots(self) -> None:
+        """In a working copy: where a block has no routing to do, add its update to the frozen weights."""
+        for bank in self.banks:
+            if len(bank.ranks) > 1:
+                continue
+            for path in self.backbone.projections(bank.index, self.config.target_modules):
+                layer = self.backbone.blocks[bank.index].get_submodule(path)
+                factors, weight = layer.nhlora_parts.pop(self.name), layer.base_layer.weight
+                update = bank.routes.gate * factors.shared_B @ factors.shared_A
+                update += sum(up @ down for up, down in zip(factors.slot_B, factors.slot_A, strict=True))
+                weight.data = (weight.data + update).to(weight.dtype)
 
     def teacher(self) -> Self:
         """A frozen copy of the adapter on the same backbone weights."""

@@ -26,6 +26,13 @@ NO_OPEN_TASK = """NH-LoRA learns inside a task. With transformers' Trainer, add 
 For a stream of tasks use ContinualTrainer, and in a loop of your own begin_task() and its loss"""
 
 
+@dataclass
+class NHLoraOutput(ImageClassifierOutput):
+    """What the model returns under `output_features=True`."""
+
+    features: Any = None  # [B, features]: what the head read
+
+
 class AdaptedForward:
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -39,6 +46,7 @@ class AdaptedForward:
         pixel_values: Tensor | None = None,
         labels: Tensor | None = None,
         hidden: Tensor | None = None,
+        output_features: bool = False,
         **options: Any,
     ) -> Any:
         """Classify `pixel_values`. Training passes `hidden` instead, and gets the fields of `Encoding`."""
@@ -79,7 +87,8 @@ class AdaptedForward:
         else:
             logits = head(features)
         loss = None if labels is None else _loss(logits, labels, options.get("num_items_in_batch"))
-        result = ImageClassifierOutput(loss=loss, logits=logits, hidden_states=states, attentions=attentions)
+        fields = {"loss": loss, "logits": logits, "hidden_states": states, "attentions": attentions}
+        result = NHLoraOutput(**fields, features=features) if output_features else ImageClassifierOutput(**fields)
         return result.to_tuple() if options.get("return_dict") is False else result
 
     def verify(self, name: str) -> None:

@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from nhlora_hf.defaults import STATE_NAME
 from nhlora_hf.errors import NHLoraError, require
 from nhlora_hf.fields import matches
 from nhlora_hf.heads.calibration import QUANTILES
@@ -22,7 +23,6 @@ from nhlora_hf.heads.novelty import MIN_ROWS, novelty_scores
 from nhlora_hf.locations import hub_failure
 from nhlora_hf.tuner.log import TaskRecord
 
-STATE_NAME = "continual_state.safetensors"
 LOG_KEY = "log"
 MAX_HEADER_LOG_BYTES = 95_000_000  # safetensors reads no header over 100 MB
 

@@ -11,7 +11,7 @@ from PIL import Image
 from transformers import ViTConfig, ViTImageProcessorPil, ViTModel
 
 from nhlora_hf import Classifier, NHLoraConfig, Task
-from nhlora_hf.storage.folder import task_folders
+from nhlora_hf.storage.download import task_folders
 from speed.setting import Setting
 from speed.timing import Row, StepTimes, in_new_process, peak_gigabytes, seconds
 

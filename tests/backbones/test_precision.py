@@ -51,22 +51,22 @@ def units(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("names", "predicting", "training"),
+    ("names", "chosen"),
     [
-        (["avx2", "avx512_f"], "float32", "float32"),
-        (["avx512_vnni"], "float32", "float32"),
-        (["avx512_vnni", "avx512_bf16"], "bfloat16", "bfloat16"),
+        (["avx2", "avx512_f"], "float32"),
+        (["avx512_vnni"], "float32"),
+        (["avx512_vnni", "avx512_bf16"], "bfloat16"),
     ],
 )
-def test_auto_takes_only_what_the_cpu_has_units_for(units, names, predicting, training):
+def test_auto_takes_only_what_the_cpu_has_units_for(units, names, chosen):
     units(*names)
     cpu = torch.device("cpu")
-    assert (chosen_precision("auto", cpu, 384), chosen_precision("auto", cpu, 384, True)) == (predicting, training)
+    assert chosen_precision("auto", cpu, 384) == chosen
     assert chosen_precision("auto", cpu, 16) == chosen_precision("auto", torch.device("mps"), 384) == "float32"
 
 
-@pytest.mark.parametrize("name", ["bfloat16", "int8"])
-def test_a_lower_precision_only_rounds_ignores_the_batch_and_can_be_undone(run, name):
+def test_a_lower_precision_only_rounds_ignores_the_batch_and_can_be_undone(run):
+    name = "bfloat16"
     classifier, pixels = Classifier.load(run), tiny.pixels()
     exact, weights = tiny.logits(classifier.model), dict(classifier.model.state_dict())
     rounded = tiny.logits(classifier.to("cpu", precision=name).model)
@@ -100,7 +100,7 @@ def test_learn_takes_bfloat16_where_it_can_and_then_predicts_in_float32(base, un
     assert "precision: float32" in cli(*words, tmp_path / "exact", "--precision", "float32").out
     fast, exact = (tiny.logits(Classifier.load(tmp_path / name).model) for name in ("auto", "exact"))
     assert not torch.equal(fast, exact) and {t.dtype for t in learnt_tensors(tmp_path).values()} == {torch.float32}
-    assert "int8 cannot learn" in cli(*words, tmp_path / "none", "--precision", "int8").err
+    assert "unknown precision 'int8'" in cli(*words, tmp_path / "none", "--precision", "int8").err
 
 
 def test_a_released_adapter_keeps_its_precision_and_preprocessing(units, cli, tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from nhlora_hf import Classifier
-from nhlora_hf.classifier.predicting import Scorer
+from nhlora_hf.classifier.scorer import Scorer
 from nhlora_hf.cli import predict
 from nhlora_hf.data import images
 from tests.support import tiny
@@ -30,8 +30,8 @@ def decoded(monkeypatch):
 
 
 def test_each_file_is_decoded_once_and_the_first_line_waits_for_one_image(run, cli, tmp_path, decoded, monkeypatch):
-    events, outputs = [], Scorer.outputs
-    monkeypatch.setattr(Scorer, "outputs", lambda self, pixels: events.append(len(pixels)) or outputs(self, pixels))
+    events, outputs = [], Scorer.score
+    monkeypatch.setattr(Scorer, "score", lambda self, pixels: events.append(len(pixels)) or outputs(self, pixels))
     monkeypatch.setattr(predict, "say_json", lambda line: events.append("line"))
     assert cli("predict", run, tiny.write_folder(tmp_path, ["red 0"], 40), "--json").status == 0
     assert events[:3] == [1, "line", 32] and events.count("line") == len(decoded) == 40

@@ -5,7 +5,6 @@ import onnxruntime
 import pytest
 
 from nhlora_hf import Classifier
-from nhlora_hf.classifier.predicting import predictions
 from nhlora_hf.tuner.adapter import Adapter
 from tests.support import tiny
 
@@ -78,4 +77,4 @@ def test_a_merged_class_exports(merged, tmp_path):
     session = onnxruntime.InferenceSession(tmp_path / "onnx/model.onnx")
     logits, rejected = session.run(["logits", "rejected"], {"pixel_values": tiny.pixels().numpy()})
     np.testing.assert_allclose(logits, tiny.logits(merged.model), atol=1e-3)
-    assert rejected.tolist() == [answer.label is None for answer in predictions(merged.model, [tiny.pixels()], 1, True)]
+    assert rejected.tolist() == [scored.rejected for scored in merged._scorer().score(tiny.pixels().numpy())]

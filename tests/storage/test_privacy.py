@@ -14,8 +14,8 @@ from peft import AutoPeftModel
 from transformers import TrainerCallback
 
 from nhlora_hf import Classifier, ContinualArguments, ContinualTrainer, NHLoraConfig, NHLoraError, push
+from nhlora_hf.defaults import STATE_NAME
 from nhlora_hf.storage.privacy import require_no_small_change
-from nhlora_hf.tuner.state import STATE_NAME
 from tests.support import tiny
 
 REPO, CARD = "user/signs", "README.md"

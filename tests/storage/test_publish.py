@@ -10,8 +10,8 @@ from markdown_it import MarkdownIt
 from peft import AutoPeftModel, PeftModel
 
 from nhlora_hf import Classifier, NHLoraError, push
+from nhlora_hf.defaults import STATE_NAME
 from nhlora_hf.storage.folder import FILES
-from nhlora_hf.tuner.state import STATE_NAME
 from tests.support import tiny
 
 REPO = "user/signs"

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from nhlora_hf import Classifier, NHLoraError, push
-from nhlora_hf.classifier.served import ServedClassifier
 from nhlora_hf.handler import EXPORT_FILES, MANIFEST_NAME, EndpointHandler, read_export
 from nhlora_hf.storage.download import locate_adapter
 from tests.support import tiny
@@ -79,7 +78,7 @@ def test_a_public_adapter_is_inspected_served_and_exported_without_its_state(hub
     classifier.export(tmp_path / "again")
     pixels = tiny.pixels().numpy()
     expected = [scored.logits for scored in EndpointHandler(export).score(pixels)]
-    for model in (ServedClassifier(classifier), EndpointHandler(tmp_path / "again")):
+    for model in (classifier._scorer(), EndpointHandler(tmp_path / "again")):
         np.testing.assert_allclose([scored.logits for scored in model.score(pixels)], expected, atol=1e-3)
     with pytest.raises(NHLoraError, match="does not record how many images"):
         push(tmp_path / "again", REPO, private=False)

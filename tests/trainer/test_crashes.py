@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from nhlora_hf import Classifier, ContinualCallback, NHLoraError
-from nhlora_hf.storage.folder import FILES, task_folders
+from nhlora_hf.storage.download import task_folders
+from nhlora_hf.storage.folder import FILES
 from nhlora_hf.tuner.layer import NHLoraLinear
 from tests.support import tiny
 from tests.support.processes import command, in_new_process, nhlora, stored_tensors

@@ -10,7 +10,8 @@ from safetensors.torch import save_file
 
 from nhlora_hf import Task
 from nhlora_hf.bench.representation import losses
-from nhlora_hf.distributed import gather, sum_over_processes, world_size
+from nhlora_hf.distributed import sum_over_processes, world_size
+from nhlora_hf.learning.losses import gather
 from nhlora_hf.tuner.adapter import Adapter
 from tests.support import tiny
 

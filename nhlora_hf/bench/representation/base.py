@@ -20,11 +20,11 @@ from nhlora_hf.bench.representation import hosting, moco, self_supervision
 from nhlora_hf.bench.representation.self_supervision import per_view
 from nhlora_hf.bench.representation.views import Views
 from nhlora_hf.data.streams import Task
-from nhlora_hf.distributed import gather
 from nhlora_hf.errors import require
 from nhlora_hf.fields import check_range
 from nhlora_hf.learning import steps as nhlora_steps
 from nhlora_hf.learning.interface import Rate, TaskSettings
+from nhlora_hf.learning.losses import gather
 from nhlora_hf.learning.nhlora import NHLora
 from nhlora_hf.learning.objective import RATES, NHLoraTask
 

@@ -14,11 +14,10 @@ from nhlora_hf.bench.representation.views import picture
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.preprocessing import as_rgb
 from nhlora_hf.data.streams import Task
-from nhlora_hf.distributed import gather
 from nhlora_hf.fields import check_range
 from nhlora_hf.learning.feature_cache import FeatureCache, balanced_sample
 from nhlora_hf.learning.interface import TaskSettings
-from nhlora_hf.learning.losses import relation_distillation
+from nhlora_hf.learning.losses import gather, relation_distillation
 from nhlora_hf.learning.training_items import TrainingItems
 
 

@@ -12,9 +12,10 @@ from nhlora_hf.bench.baselines.replay import MAX_BUFFER
 from nhlora_hf.bench.representation.base import ViewMethod, ViewTask
 from nhlora_hf.bench.representation.views import picture
 from nhlora_hf.data.streams import Task
-from nhlora_hf.distributed import gather, rank, world_size
+from nhlora_hf.distributed import rank, world_size
 from nhlora_hf.fields import check_range
 from nhlora_hf.learning.interface import TaskSettings
+from nhlora_hf.learning.losses import gather
 
 # A buffer in which every image ever offered is equally likely to be. All processes keep the same one.
 

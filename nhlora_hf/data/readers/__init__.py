@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from nhlora_hf.data.columns import SpooledColumn
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.lazy import datasets
 from nhlora_hf.data.readers.checks import LeftOut, rows_by_split, split_examples, usable_rows
@@ -35,7 +36,7 @@ logger = logging.getLogger(__name__)
 class Part:
     """One split. A table stays a `Dataset`, so that its other columns remain."""
 
-    data: Examples | datasets.Dataset
+    data: Examples | datasets.Dataset | SpooledColumn
     format: str
     left_out: LeftOut
     label_files: tuple[Path, ...] = ()

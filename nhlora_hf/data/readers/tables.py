@@ -4,26 +4,31 @@ from __future__ import annotations
 
 import io
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from nhlora_hf.data.columns import titled
+from nhlora_hf.data.columns import ImageColumn, SpooledColumn, as_source, titled
 from nhlora_hf.data.lazy import datasets
 from nhlora_hf.data.readers.rows import AmbiguousError, Choice, Rule
 from nhlora_hf.data.readers.split_column import SPLIT_TITLES, split_column, splits_of
+from nhlora_hf.data.sequences import Spool
 from nhlora_hf.data.splits import LoadOptions, split_in
 from nhlora_hf.data.tree import File, Folder
-from nhlora_hf.errors import NHLoraError, as_user_error, require, shortlist
+from nhlora_hf.errors import NHLoraError, as_user_error, first_line, require, shortlist
 
-TableReaders = dict[str | None, Callable[[], "datasets.Dataset"]]
+TableReaders = dict[str | None, Callable[[], "datasets.Dataset | SpooledColumn"]]
 DAMAGE = (pa.ArrowException, OSError, ValueError, TypeError, KeyError)  # what a damaged table raises
 TABLE_FORMATS = ("parquet", "saved")
+MAX_HELD_BYTES = 2**26  # of Parquet files. The images of larger ones are kept on disk
+CHUNK_ROWS = 256
 MAX_STRAYS = 10  # image files beside a saved data set
 
 
@@ -37,7 +42,9 @@ class Tables:
 def open_parquet(file: File) -> pq.ParquetFile:
     """A Parquet file, of which only the footer has been read."""
     with as_user_error(f"cannot read the Parquet file {file.path}", pa.ArrowException, OSError, UnicodeError):
-        return pq.ParquetFile(io.BytesIO(file.read()) if file.archive else file.path)
+        return pq.ParquetFile(
+            io.BytesIO(file.read()) if file.archive else file.path, buffer_size=2**20, pre_buffer=False
+        )
 
 
 def holds_images(file: File) -> bool:
@@ -108,15 +115,12 @@ def _parquet_splits(tables: list[File], root: Path, reading: LoadOptions) -> Tab
     """A reader for each split that the files' paths mention, or else that a column states."""
     splits = [split_in(str(file.path.relative_to(root))) for file in tables]
     if len(set(splits)) == 1 and (stated := _stated_splits(tables, reading)):
-        whole = cache(partial(read_parquet, tables, root))
-        return {
-            split: partial(lambda rows: whole().select(rows), [n for n, own in enumerate(stated) if own == split])
-            for split in dict.fromkeys(stated)
-        }
+        read = partial(read_parquet, tables, root, reading.image_column)
+        return {split: partial(read, [own == split for own in stated]) for split in dict.fromkeys(stated)}
     files: dict[str | None, list[File]] = defaultdict(list)
     for file, split in zip(tables, splits, strict=True):
         files[split or ("train" if any(splits) else None)].append(file)
-    return {split: partial(read_parquet, own, root) for split, own in files.items()}
+    return {split: partial(read_parquet, own, root, reading.image_column) for split, own in files.items()}
 
 
 def _stated_splits(tables: list[File], reading: LoadOptions) -> list[str]:
@@ -144,25 +148,60 @@ def _points_at_files(file: File) -> bool:
     return any(isinstance(cell, dict) and cell.get("path") and not cell.get("bytes") for cell in cells)
 
 
-def read_parquet(files: list[File], root: Path) -> datasets.Dataset:
-    """The files' rows, in memory: `load_dataset` would leave a copy of every image in its cache.
+def read_parquet(
+    files: list[File], root: Path, image_column: str | None, wanted: list[bool] | None = None
+) -> datasets.Dataset | SpooledColumn:
+    """The files' rows. `load_dataset` would leave a copy of every image in its cache.
 
     Args:
         files: The Parquet files of one split.
         root: The data's folder. Paths in the table may start there, and folders below it may be partitions.
+        image_column: Needed only if several columns hold images.
+        wanted: Whether to keep each row. By default all are kept.
     """
-    names = shortlist([str(file.path) for file in files], 3)
-    with as_user_error(f"cannot read the Parquet files {names}", *DAMAGE):
-        parts = [datasets.Dataset(_plain_table(file, root)) for file in files]
-        tables = [part.data.table for part in parts]
+    is_large, marks = sum(file.size for file in files) > MAX_HELD_BYTES, iter(wanted or ())
+    images, parts = Spool(), []
+    with _naming(files):
+        for file in files:
+            for table in _chunks(file) if is_large else [open_parquet(file).read()]:
+                table = _plain_table(table, file, root)
+                if wanted:
+                    table = table.filter(pa.array(list(islice(marks, len(table))), pa.bool_()))
+                part = datasets.Dataset(table)
+                if is_large:
+                    column = ImageColumn(part, image_column)
+                    image_column = column.column
+                    for source in column.rows[image_column][:] if len(part) else ():
+                        images.append(as_source(source))
+                    part = part.remove_columns(image_column)
+                parts.append(part)
         if all(part.features == parts[0].features for part in parts):
-            return datasets.Dataset(pa.concat_tables(tables))
-        return _joined_by_name(parts)
+            whole = datasets.Dataset(pa.concat_tables([part.data.table for part in parts]))
+        else:
+            whole = _joined_by_name(parts)
+    return SpooledColumn(images, whole, str(image_column)) if is_large else whole
 
 
-def _plain_table(file: File, root: Path) -> pa.Table:
+@contextmanager
+def _naming(files: list[File]) -> Iterator[None]:
+    """Around reading them. An error of our own already says what to do."""
+    try:
+        yield
+    except NHLoraError:
+        raise
+    except DAMAGE as error:
+        names = shortlist([str(file.path) for file in files], 3)
+        raise NHLoraError(f"cannot read the Parquet files {names} ({first_line(error)})") from error
+
+
+def _chunks(file: File) -> Iterator[pa.Table]:
+    parquet = open_parquet(file)
+    for batch in parquet.iter_batches(CHUNK_ROWS, use_threads=False):
+        yield pa.Table.from_batches([batch], parquet.schema_arrow)
+
+
+def _plain_table(table: pa.Table, file: File, root: Path) -> pa.Table:
     """Without pandas' index and categories, with Spark's `label=cat/` as a column, and with paths that open."""
-    table = open_parquet(file).read()
     table.validate(full=True)
     table = table.drop_columns([name for name in table.column_names if name.startswith("__index_level_")])
     for position, own in enumerate(table.schema):
