@@ -162,9 +162,34 @@ class NHLoraPipeline(ImageClassificationPipeline):
             self._processors[content] = kept_processor(self.model) or self.image_processor
         return self._processors[content]
 
+    def _forward(self, model_inputs: Any) -> Any:
+        if _active_config(self.model).normal_class is None:
+            return super()._forward(model_inputs)
+        from nhlora_hf.serving.rejection import Rejection
+        from nhlora_hf.tuner.adapter import Adapter
+
+        output = self.model(**model_inputs, output_features=True)
+        return {"logits": output.logits} | Rejection(Adapter(self.model))(output)
+
     def postprocess(self, model_outputs: Any, function_to_apply: Any = None, top_k: int = 5) -> Any:
-        """transformers would take the sigmoid for an adapter that knows one class."""
-        return super().postprocess(model_outputs, function_to_apply or ClassificationFunction.SOFTMAX, top_k)
+        """With several labels or a normal class, each entry gets the further key that the server gives it."""
+        from nhlora_hf.tuner.adapter import Adapter
+
+        config = _active_config(self.model)
+        usual = ClassificationFunction.SIGMOID if config.multi_label else ClassificationFunction.SOFTMAX
+        # transformers would take the sigmoid for an adapter that knows one class.
+        top = super().postprocess(model_outputs, function_to_apply or usual, top_k)
+        if config.multi_label:
+            scores, thresholds = model_outputs["logits"][0].float().sigmoid(), Adapter(self.model).head.thresholds
+            applies = dict(zip(config.classes, (scores >= thresholds.cpu()).tolist(), strict=True))
+            return [entry | {"applies": applies[entry["label"]]} for entry in top]
+        if config.normal_class is None:
+            return top
+        from nhlora_hf.handler import UNKNOWN_DEFECT
+
+        anomaly = float(model_outputs["anomaly"])
+        top = [{"label": UNKNOWN_DEFECT, "score": anomaly}] if model_outputs["rejected"] else top
+        return [entry | {"anomaly": anomaly} for entry in top]
 
     def push_to_hub(self, repo_id: str, **options: Any) -> Any:
         return self.model.push_to_hub(repo_id, **options)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from statistics import fmean
+from typing import Any
 
 RESULTS_NAME = "results.json"
 RESULTS_VERSION = 1
@@ -68,3 +69,10 @@ def summarise(accuracies: Matrix, test_images: Sequence[int]) -> dict[str, float
         test_images: The size of each task's test set.
     """
     return {key: figure(key, accuracies, test_images) for key in FORMULAS}
+
+
+def average_precision(truth: Any, scores: Any) -> float:
+    """Of one label, from whether each image shows it and its score."""
+    from sklearn.metrics import average_precision_score  # slow to import
+
+    return float(average_precision_score(truth, scores))

@@ -1,4 +1,4 @@
-"""Time prediction, the export, the server and small rounds. docs/performance.md explains each row."""
+"""Time prediction, the server, learning and streams. results/README.md explains each row."""
 
 import argparse
 import http.client
@@ -6,6 +6,7 @@ import io
 import json
 import os
 import platform
+import re
 import subprocess
 import sys
 import time
@@ -14,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, redirect_stdout
 from functools import cached_property, partial
 from pathlib import Path
-from statistics import fmean, median
+from statistics import median
 from typing import Any
 from unittest import mock
 
@@ -24,16 +25,24 @@ from PIL import Image
 from speed.timing import Row, compare, in_turn
 
 from nhlora_hf import Classifier
-from nhlora_hf.backbones.precision import fast_precisions
+from nhlora_hf.backbones.precision import has_bfloat16_units
 from nhlora_hf.cli import predict
 from nhlora_hf.cli.main import main as nhlora
 from nhlora_hf.data.decoding import round_decoding
 from nhlora_hf.data.sources import load_examples
-from nhlora_hf.handler import EndpointHandler
+from nhlora_hf.handler import onnx_session
+from nhlora_hf.serving.runtimes import Route, import_openvino
 from nhlora_hf.tuner.adapter import Adapter
 
 ROOT = Path(__file__).parents[1]
 CLIENTS = 8
+ROUTES = {
+    "predict": ("auto", "auto"),
+    "predict_float32": ("auto", "float32"),
+    "predict_onnxruntime": ("onnxruntime", "float32"),
+    "predict_torch_bfloat16": ("torch", "bfloat16"),
+    "predict_torch": ("torch", "float32"),
+}
 Rows = dict[str, Row]
 
 
@@ -62,18 +71,12 @@ class Bench:
         return self.made("adapter", copy)
 
     @cached_property
-    def classifier(self) -> Classifier:
-        return Classifier.load(self.adapter).to(self.device)
-
-    @property
     def base(self) -> str:
-        return str(Adapter(self.classifier.model).config.base_model_name_or_path)
+        return str(Adapter(Classifier.load(self.adapter).model).config.base_model_name_or_path)
 
-    def export(self, precision: str) -> Path:
-        def write(folder: Path) -> None:
-            Classifier.load(self.adapter).export(folder, precision=precision, force=True)  # agreement is a row of ours
-
-        return self.made(precision, write)
+    @cached_property
+    def pipeline(self) -> Any:
+        return transformers.pipeline("image-classification", self.base, device=self.device, dtype=torch.float32)
 
     def photos(self, size: tuple[int, int], count: int) -> list[Path]:
         """Enlarged, with grain, since a smooth picture would decode faster than a photo does."""
@@ -87,57 +90,80 @@ class Bench:
 
         return sorted(self.made(f"photos-{size[0]}", write).iterdir())
 
-    def command(self, files: list[Path], classifier: Classifier | None = None) -> Callable[[], None]:
+    def command(self, files: list[Path], backend: str = "auto", precision: str = "auto") -> Callable[[], None]:
         """All of `nhlora predict` but loading the model, which the reference is spared too."""
 
         def run() -> None:
-            with mock.patch.object(predict, "load_classifier", return_value=loaded), redirect_stdout(io.StringIO()):
+            with mock.patch.object(predict, "load_model", return_value=loaded), redirect_stdout(io.StringIO()):
                 assert nhlora(["predict", str(self.adapter), *map(str, files), "--json"]) == 0
 
-        loaded = classifier or self.classifier
+        loaded = predict.load_model(str(self.adapter), None, Route(backend, precision), float("inf"))
+        run.__name__ = str(loaded.route)
         return run
 
+    def peers(self, files: list[Path]) -> dict[str, Callable[[], object]]:
+        """The pipeline's preprocessing and bare backbone in each runtime, at the precision that it prefers."""
+
+        def pixels(file: Path) -> Any:
+            return self.pipeline.image_processor(Image.open(file), return_tensors="np")["pixel_values"]
+
+        def export(path: Path) -> None:
+            example = (torch.from_numpy(pixels(files[0])),)
+            torch.onnx.export(self.pipeline.model.cpu(), example, path, input_names=["pixels"], external_data=False)
+
+        path, threads = self.made("bare.onnx", export), torch.get_num_threads()
+        session = onnx_session(path.read_bytes(), threads, ("CPU",))
+        compiled = import_openvino().Core().compile_model(path, "CPU", {"INFERENCE_NUM_THREADS": threads})
+        return {
+            "bare in onnxruntime": lambda: [session.run(None, {"pixels": pixels(file)}) for file in files],
+            "bare in openvino": lambda: [compiled(pixels(file)) for file in files],
+        }
+
     def against_pipeline(self, works: dict[str, Any], files: list[Path], batches: list[int]) -> Rows:
-        base, names = self.base, list(map(str, files))
-        piped = transformers.pipeline("image-classification", base, device=self.device, dtype=torch.float32)
-        references = {f"pipeline {batch}": partial(piped, names, batch_size=batch) for batch in batches}
-        piped(names[:2]), self.command(files[:2])()
+        names = list(map(str, files))
+        references = {f"pipeline {batch}": partial(self.pipeline, names, batch_size=batch) for batch in batches}
+        self.pipeline(names[:2])
         times = in_turn(works | references, self.repeats)
         best = min(references, key=lambda name: median(times[name]))
         rates = {name: [len(files) / seconds for seconds in own] for name, own in times.items()}
-        return {name: compare(rates[name], rates[best], "images/s") | {"against": best} for name in works}
+        rows = {name: compare(rates[name], rates[best], "images/s") | {"route": works[name].__name__} for name in works}
+        if peers := [name for name in works if name.startswith("bare")]:
+            peer = min(peers, key=lambda name: median(times[name]))
+            rows["against_peer"] = compare(times["predict"], times[peer]) | {"peer": peer}
+        return {name: row for name, row in rows.items() if name not in peers}
 
 
 def prepare(bench: Bench) -> Rows:
-    bench.photos((500, 375), bench.options.files), bench.photos((4000, 3000), bench.options.files // 4)
-    sizes = [(bench.export(name) / "model.onnx").stat().st_size / 1e6 for name in ("int8", "float32")]
-    return {"int8_size": compare(sizes[:1], sizes[1:], "MB")}
+    small = bench.photos((500, 375), bench.options.files)
+    bench.photos((4000, 3000), bench.options.files // 4), bench.peers(small)
+    for route in ROUTES.values():
+        bench.command(small, *route)
+    return {}
 
 
 def files(bench: Bench) -> Rows:
     small, large = bench.photos((500, 375), bench.options.files), bench.photos((4000, 3000), bench.options.files // 4)
-    works: dict[str, Any] = {"predict": bench.command(small)}
-    if "bfloat16" in fast_precisions(bench.device):
-        works["predict_auto"] = bench.command(small, Classifier.load(bench.adapter).to(bench.device, precision="auto"))
-    for precision in ("float32", "int8"):
-        handler = EndpointHandler(bench.export(precision))
-        works[f"export_{precision}"] = lambda own=handler: [own({"inputs": file.read_bytes()}) for file in small]
-    rows = bench.against_pipeline(works, small, [1, 4, 12])
-    return rows | bench.against_pipeline({"predict_large": bench.command(large)}, large, [1, 4])
+    works = {name: bench.command(small, *route) for name, route in ROUTES.items()}
+    rows = bench.against_pipeline(works | bench.peers(small), small, [1, 8])
+    return rows | bench.against_pipeline({"predict_large": bench.command(large)}, large, [1])
 
 
 def agreement(bench: Bench) -> Rows:
-    """With float32, on test images as they are."""
-    chosen = range(0, len(bench.examples), max(len(bench.examples) // bench.options.checked, 1))
-    images, truth = [bench.examples.image(index) for index in chosen], [bench.examples.labels[i] for i in chosen]
-    handler, exact = EndpointHandler(bench.export("int8")), [each.label for each in bench.classifier.predict(images)]
-    labels = {"float32": exact, "int8 export": [handler({"inputs": image})[0]["label"] for image in images]}
-    for precision in fast_precisions(bench.device):
-        lowered = Classifier.load(bench.adapter).to(bench.device, precision=precision)
-        labels[precision] = [each.label for each in lowered.predict(images)]
-    equal = {name: [sum(map(str.__eq__, own, other)) for other in (exact, truth)] for name, own in labels.items()}  # type: ignore[arg-type]
-    counts = {name: {"images": len(images), "same": same, "right": right} for name, (same, right) in equal.items()}
-    return {f"agreement_{Path(bench.options.dataset).name}": counts}
+    """Of `auto` with torch in float32, on the test images as they are."""
+    images = [bench.examples.image(index) for index in range(len(bench.examples))]
+    classifiers = [Classifier.load(bench.options.adapter, backend=backend) for backend in ("torch", "auto")]
+    exact, fast = ([own.label for own in classifier.predict(images)] for classifier in classifiers)
+
+    def equal(first: list[Any], second: list[Any]) -> int:
+        return sum(one == other for one, other in zip(first, second, strict=True))
+
+    row = {
+        "images": len(images),
+        "same": equal(exact, fast),
+        "route": f"{classifiers[1].backend} in {classifiers[1].precision}",
+    }
+    row["right"] = [equal(own, bench.examples.labels) for own in (exact, fast)]
+    return {f"agreement_{Path(bench.options.dataset).name}": row}
 
 
 @contextmanager
@@ -194,16 +220,36 @@ def reloads(bench: Bench) -> Rows:
 
 
 def learning(bench: Bench) -> Rows:
-    """Only where `auto` is not float32."""
-    if "bfloat16" not in fast_precisions(bench.device):
-        return {}
-    base, seconds, accuracies = bench.base, [], []
-    for precision in ("auto", "float32"):
-        classifier, started = Classifier.create(base), time.perf_counter()
-        classifier.learn(bench.options.dataset, bench.work / f"{precision}-{time.time_ns()}", precision=precision)
+    """The whole command, against the release's, with the same training. The accuracies are on `test`."""
+    seconds, accuracies, settings = [], [], ["--effort", "full", "--num_train_epochs", 3]
+    for code in (ROOT, bench.options.released):
+        folder, started = bench.work / f"learnt-{time.time_ns()}", time.perf_counter()
+        _python("-P", "-m", "nhlora_hf", "learn", bench.options.dataset, "--output_dir", folder, *settings, code=code)
         seconds.append(time.perf_counter() - started)
-        accuracies.append(classifier.evaluate(bench.options.dataset)["accuracy"])
-    return {"learn_auto": compare(seconds[:1], seconds[1:]) | {"accuracies": accuracies}}
+        accuracies.append(
+            Classifier.load(folder, backend="torch")
+            .to("cpu", precision="auto")
+            .evaluate(bench.options.dataset)["accuracy"]
+        )
+    return {"learn": compare(seconds[:1], seconds[1:]) | {"accuracies": accuracies}}
+
+
+def easy_round(bench: Bench) -> Rows:
+    """The default `learn` on data that needs no training, against the pipeline over the same files."""
+
+    def write(folder: Path) -> None:
+        examples = load_examples(bench.options.easy, ["train"], None, None, False)
+        for index, label in enumerate(examples.labels):
+            (folder / label).mkdir(parents=True, exist_ok=True)
+            examples.image(index).save(folder / label / f"{index}.jpg", quality=95)
+
+    folder, classifier = bench.made("easy", write), Classifier.create(bench.base)
+    works: dict[str, Any] = {
+        "pipeline": partial(bench.pipeline, list(map(str, folder.rglob("*.jpg"))), batch_size=8),
+        "learn": partial(classifier.learn, folder, bench.work / f"learnt-{time.time_ns()}"),
+    }
+    times = in_turn(works, 1)
+    return {"easy_round": compare(times["learn"], times["pipeline"])}
 
 
 def _python(*words: object, code: Path = ROOT) -> str:
@@ -212,14 +258,12 @@ def _python(*words: object, code: Path = ROOT) -> str:
     return subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def _round(*words: object, code: Path = ROOT) -> Any:
-    return json.loads(_python(ROOT / "scripts/speed/rounds.py", *words, code=code).splitlines()[-1])
+def _round(*words: object) -> Any:
+    return json.loads(_python(ROOT / "scripts/speed/rounds.py", *words).splitlines()[-1])
 
 
-def small_rounds(bench: Bench) -> Rows:
-    """The release's time does not depend on what it learnt before."""
-    released = fmean(_round("small_round", 200, code=bench.options.released))
-    return {f"round_after_{n}": compare(_round("small_round", n), [released] * 2) for n in (200, 2500)}
+def streams(bench: Bench) -> Rows:
+    return {"streams": {str(images): _round("stream", images) for images in (20_000, 200_000)}}
 
 
 def many_classes(bench: Bench) -> Rows:
@@ -227,14 +271,23 @@ def many_classes(bench: Bench) -> Rows:
 
 
 def start(bench: Bench) -> Rows:
-    works = {"help": partial(_python, "-m", "nhlora_hf", "--help"), "peft": partial(_python, "-c", "import peft")}
-    return {"help": compare(*in_turn(works, 2).values())}  # type: ignore[arg-type]
+    (photo, *_), command = bench.photos((500, 375), bench.options.files), partial(_python, "-m", "nhlora_hf")
+    bench.command([photo])  # which fills the cache
+    works = {"photo": partial(command, "predict", bench.adapter, photo), "peft": partial(_python, "-c", "import peft")}
+    return {"one_photo": compare(*in_turn(works, bench.repeats).values())}  # type: ignore[arg-type]
 
 
-# A new process inherits its parent's peak of memory, so that row comes while ours is low.
+# A new process inherits its parent's peak of memory, so those rows come while ours is low.
 GROUPS = {
-    f.__name__: f for f in (many_classes, prepare, files, server, learning, small_rounds, start, agreement, reloads)
+    group.__name__: group
+    for group in (many_classes, streams, prepare, files, server, learning, easy_round, start, agreement, reloads)
 }
+
+
+def cpu_name() -> str:
+    path = Path("/proc/cpuinfo")
+    found = path.exists() and re.search(r"model name\s*: (.*)", path.read_text())
+    return found[1] if found else platform.processor()
 
 
 def main() -> None:
@@ -242,15 +295,15 @@ def main() -> None:
     parser.add_argument("--adapter", required=True, help="one that knows the classes of the data")
     parser.add_argument("--dataset", required=True, help="with the splits train and test")
     parser.add_argument("--work", type=Path, required=True, help="a folder for photos and exports, which are kept")
-    parser.add_argument("--released", type=Path, help="for small_rounds: a checkout of release 0.1.0")
+    parser.add_argument("--released", type=Path, help="for learning: a checkout of release 0.1.0")
+    parser.add_argument("--easy", help="for easy_round: data on which the planner trains nothing")
     parser.add_argument("--run", type=Path, help="for reloads: a run folder of three tasks, on a small backbone")
     parser.add_argument("--rows", nargs="+", choices=GROUPS, default=list(GROUPS))
     parser.add_argument("--files", type=int, default=24, help="how many photos are timed")
-    parser.add_argument("--checked", type=int, default=300, help="about how many labels are compared")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--output", type=Path, default=Path("serving.json"), help="rows that were not run are kept")
     options = parser.parse_args()
-    for row, needed in [("small_rounds", "released"), ("reloads", "run")]:
+    for row, needed in [("learning", "released"), ("easy_round", "easy"), ("reloads", "run")]:
         if row in options.rows and getattr(options, needed) is None:
             parser.error(f"{row} needs --{needed}")
     transformers.logging.set_verbosity_error()
@@ -260,9 +313,9 @@ def main() -> None:
         print(json.dumps(rows), flush=True)
         results = json.loads(options.output.read_bytes()) if options.output.exists() else {}
         if name == "files":
-            device = torch.cuda.get_device_name() if bench.device.type == "cuda" else platform.machine()
-            units = fast_precisions(bench.device)
-            rows["hardware"] = {"device": device, "threads": torch.get_num_threads(), "units": units}
+            device = torch.cuda.get_device_name() if bench.device.type == "cuda" else cpu_name()
+            units = has_bfloat16_units(bench.device)
+            rows["hardware"] = {"device": device, "threads": torch.get_num_threads(), "bfloat16_units": units}
         options.output.write_text(json.dumps(results | rows, indent=1) + "\n")
 
 

@@ -11,7 +11,7 @@ PACKAGE = ROOT / "nhlora_hf"
 # Each may import only from those before it.
 LAYERS = (
     "handler defaults results errors text fields registry locations distributed memory devices copies data "
-    "backbones heads tuner storage learning evaluation trainer review serving classifier pipeline bench "
+    "backbones heads tuner storage learning evaluation trainer review serving classifier pipeline studio bench "
     "cli registration __init__ __main__"
 )
 

@@ -5,7 +5,7 @@ import logging
 import math
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Self, TypeAlias
@@ -13,23 +13,23 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 import torch
 from peft import get_peft_model
+from PIL import Image
 
 from nhlora_hf.backbones.loading import load_backbone, whole_image_processor
 from nhlora_hf.backbones.precision import Precision, chosen_precision
-from nhlora_hf.classifier.findings import announce, announce_precision, announce_sorting, findings
 from nhlora_hf.classifier.label_checks import name_mapping, renamed, require_clear_names, require_labels_exist
 from nhlora_hf.classifier.predicting import FilePath, Images, Prediction, count_of, named, pixel_batches, predictions
 from nhlora_hf.classifier.routes import check_request, choose_model, load_stored
 from nhlora_hf.classifier.scorer import Scorer
-from nhlora_hf.data.images import Source
+from nhlora_hf.data.examples import Examples
+from nhlora_hf.data.images import Source, open_image
 from nhlora_hf.data.lazy import datasets
 from nhlora_hf.data.preprocessing import require_rgb
-from nhlora_hf.data.sources import load_examples
+from nhlora_hf.data.sources import Splits, load_examples
 from nhlora_hf.data.splits import LoadOptions
-from nhlora_hf.data.streams import EVALUATED, Task
+from nhlora_hf.data.streams import EVALUATED
 from nhlora_hf.data.tree import IMAGE_SUFFIXES
 from nhlora_hf.defaults import DEFAULT_BASE, MAX_REVIEWED
-from nhlora_hf.distributed import as_on_main_host, on_main_process
 from nhlora_hf.errors import require
 from nhlora_hf.learning.interface import is_nhlora
 from nhlora_hf.learning.open_task import method_of
@@ -37,7 +37,7 @@ from nhlora_hf.learning.processors import keep_processor
 from nhlora_hf.serving.cache import Stored
 from nhlora_hf.serving.runtimes import Route, RoutedModel
 from nhlora_hf.storage.delivery import require_writable
-from nhlora_hf.storage.folder import require_current, save_model, saved_processor
+from nhlora_hf.storage.folder import require_current, save_model
 from nhlora_hf.text import expand_home
 from nhlora_hf.tuner.adapter import Adapter
 from nhlora_hf.tuner.config import NHLoraConfig
@@ -153,6 +153,16 @@ class Classifier:
     def classes(self) -> list[str]:
         """The names, in the order of the logits."""
         return list(method_of(self.model).classes)
+
+    @property
+    def multi_label(self) -> bool:
+        """Whether an image may have several labels."""
+        return is_nhlora(self.model) and Adapter(self.model).config.multi_label
+
+    @property
+    def normal_class(self) -> str | None:
+        """The class of good images, if it has one."""
+        return Adapter(self.model).config.normal_class if is_nhlora(self.model) else None
 
     def _adapter(self, purpose: str) -> Adapter:
         require(is_nhlora(self.model), f"`{purpose}` needs an NH-LoRA adapter, and this is another method")
@@ -287,17 +297,18 @@ class Classifier:
         from nhlora_hf.serving.export import export
 
         adapter, folder = self._adapter("export"), Path(expand_home(output_dir))
-        batches = (
-            None if check_on is None else map(torch.from_numpy, pixel_batches(self._scorer(), named(check_on, None)))
-        )
+        scorer = self._scorer()
+        check = None if check_on is None else (scorer, pixel_batches(scorer, named(check_on, None)))
         with self._precision.using("float32"):
-            return export(adapter, self.processor, folder, reject_rate, precision, batches, force)
+            return export(adapter, self.processor, folder, reject_rate, precision, check, force)
 
     def learn(
         self,
         data: Data,
         output_dir: str | Path,
         *,
+        multi_label: bool = False,
+        normal: str | None = None,
         replace: bool = False,
         unlabeled: bool = False,
         hold_back: bool = True,
@@ -313,6 +324,7 @@ class Classifier:
         bit_depth: int | None = None,
         precision: str | None = None,
         dry_run: bool = False,
+        progress: Callable[[str, int, int], object] | None = None,
         **training: Any,
     ) -> dict[str, Any]:
         """Learn one round and save the adapter. After any error, the classifier is as it was before.
@@ -325,6 +337,8 @@ class Classifier:
         Args:
             data: Labelled images, in any of the forms of docs/data.md.
             output_dir: A new or empty folder.
+            multi_label: An image may have any number of labels. The first round decides this, and later ones follow.
+            normal: The class of good images, against which `anomaly` is measured. The first round decides this too.
             replace: Classes that return first forget what they were taught.
             unlabeled: Adapt the known classes to these images, and read no label.
             hold_back: Score a few images of each class before they are learnt.
@@ -342,6 +356,8 @@ class Classifier:
             bit_depth: The bits that 16-bit files use. By default it is found from the first round's images.
             precision: `float32`, `bfloat16` or `auto`. By default `auto`, but `float32` for an adapter of format 1.
             dry_run: Stop before training, and write nothing.
+            progress: In place of the bars, it is called with the stage (`reading`, `training` or `fitting`), how many
+                of its steps are done, and how many it has, or 0 if that is not known.
             **training: Any of `ContinualArguments`.
 
         Returns:
@@ -349,75 +365,11 @@ class Classifier:
             `split` and each class's `images` and whether it is `new`. Both have `sorted`: how many images are `new`,
             `known`, `relabelled`, `repeated` in the data, or left out because they were `removed` earlier.
         """
-        from nhlora_hf.classifier import learning
-        from nhlora_hf.classifier.delivery import require_plausible_labels
-        from nhlora_hf.classifier.round_check import RoundCheck
+        from nhlora_hf.classifier.learning import RoundOptions, learn
 
-        adapter = self._adapter("learn")
-        require_current(adapter.config.state_source)
-        adapter.state  # noqa: B018  # an adapter without its state is refused before any image is read
-        rename = name_mapping(rename, "rename")
-        require(not (unlabeled and rename), "rename needs labels; leave out one of it and unlabeled")
-        folder = Path(expand_home(output_dir))
-        args = learning.round_arguments(folder, training)
-        precision = learning.round_precision(adapter, precision, args)
-        finished = learning.finished_round(folder) if args.resume else None
-        if finished is None:
-            on_main_process(lambda: require_writable(folder))
-        first = not self.classes if finished is None else finished.config.task_index == 1
-        reading = ["train"], image_column, label_column, skip_unreadable
-        examples = load_examples(data, *reading, unlabeled, first_round=first, format=format, known=self.classes)
-        examples = learning.in_order_begun(examples, args.output_dir) if args.resume else examples
-        old = None if rehearse is None else load_examples(rehearse, *reading, known=self.classes)
-        require_labels_exist(rename, [examples, old] if old else [examples])
-        task = Task(
-            renamed(examples, rename), replace=replace, unlabeled=unlabeled, rehearse=old and renamed(old, rename)
-        )
-        delivery = learning.sorted_round(adapter, task, finished, force, args)
-        found = findings(delivery.examples, self.classes, unlabeled) | {"sorted": delivery.counts}
-        if finished is None:
-            announce(found)
-            announce_sorting(delivery.counts)
-        if delivery.task is None:
-            if dry_run:
-                return found
-            return learning.keep_unchanged(adapter, self.processor, folder, args) | {"sorted": delivery.counts}
-
-        task, chooses_size = delivery.task, self._size_is_open and first
-        if finished is not None:
-            processor = saved_processor(as_on_main_host(folder))
-        else:
-            learning.check_round(self.model, task, args.seed, force)
-            processor = learning.round_processor(
-                self.processor, [task.train, *filter(None, [task.rehearse])], bit_depth, first, args
-            )
-            if not (trust_labels or unlabeled or learning.begun_with(args)):
-                self.model.to(args.device)
-                with self._precision.using(precision):
-                    on_main_process(lambda: require_plausible_labels(Scorer(self.model, processor), delivery))
-            if chooses_size and not dry_run:
-                self.model.to(args.device)
-                with self._precision.using(precision):
-                    processor = learning.round_size(adapter, processor, task, args)
-        check = RoundCheck(adapter, processor, task, delivery.relabelled)
-        with self._precision.using("float32"):
-            task = check.drop_suspects() if drop_suspects else task
-        if finished is not None:
-            own = processor if chooses_size else self.processor
-            learning.require_same_round(self.model, own, task, finished, folder, args.seed, bit_depth)
-        if dry_run:
-            return found | ({"suspects": check.dropped} if drop_suspects else {})
-        if finished is not None:
-            learning.load_finished_round(self.model, finished, folder, args)
-        else:
-            announce_precision(precision)
-            in_round = learning.learning_round(self.model, check, folder, hold_back, precision, args)
-            with self._precision.using(precision), in_round as train:
-                train()
-        self.processor = processor
-        self._locations.append(str(folder))
-        learning.warn_of_calibration(adapter.state.log)
-        return Adapter(self.model).state.log[-1] | check.findings() | {"sorted": delivery.counts}
+        arguments = locals()
+        options = RoundOptions(**{option.name: arguments[option.name] for option in dataclasses.fields(RoundOptions)})
+        return learn(self, data, Path(expand_home(output_dir)), options, training)
 
     def forget(
         self,
@@ -493,14 +445,20 @@ class Classifier:
         """
         from nhlora_hf.classifier.calibrating import calibrate_on
 
-        rename = name_mapping(rename, "rename")
         with self._changing("calibrate", output_dir) as adapter, self._precision.using("float32"):
-            splits = [split] if split else ["validation", "train"]
-            examples = load_examples(
-                data, splits, image_column, label_column, skip_unreadable, scored_as=self.classes, format=format
-            )
-            require_labels_exist(rename, [examples])
-            return calibrate_on(adapter, self.processor, renamed(examples, rename))
+            reading = LoadOptions(image_column, label_column, skip_unreadable, format=format)
+            examples = self._labelled(data, [split] if split else ["validation", "train"], reading, rename)
+            return calibrate_on(adapter, self.processor, examples)
+
+    def _labelled(self, data: Data, splits: list[str], reading: LoadOptions, rename: dict[str, str] | None) -> Examples:
+        """Images to score against this classifier's classes."""
+        rename = name_mapping(rename, "rename")
+        examples = Splits(data, self._reading(reading)).first(splits).canonical(reading.skip_unreadable)
+        require_labels_exist(rename, [examples])
+        return renamed(examples, rename)
+
+    def _reading(self, reading: LoadOptions) -> LoadOptions:
+        return dataclasses.replace(reading, scored_as=self.classes, multi_label=self.multi_label)
 
     @contextmanager
     def _changing(self, purpose: str, output_dir: str | Path | None) -> Iterator[Adapter]:
@@ -570,6 +528,20 @@ class Classifier:
         answers = predictions(model, noting_paths(), top_k=top_k, reject=reject, reject_rate=reject_rate, only=only)
         return [dataclasses.replace(answer, path=paths[index]) for index, answer in enumerate(answers)]
 
+    def heat_map(self, image: "Source") -> Image.Image:
+        """A photo under a map of where it is unlike the good images, or else of what its likeliest class rests on.
+
+        Args:
+            image: One image, as for `predict`.
+        """
+        from nhlora_hf.review.heat import heated
+
+        adapter = self._adapter("heat_map")
+        require(self.classes, "this classifier has learnt no class yet")
+        return heated(
+            adapter, self.processor, open_image(expand_home(image) if isinstance(image, str | Path) else image)
+        )
+
     def embed(self, images: Images, *, image_column: str | None = None) -> np.ndarray:
         """The adapted model's features [images, width], in float32 and of length 1. A round that trains moves them.
 
@@ -622,16 +594,15 @@ class Classifier:
         require(tolerance is None or 0 <= tolerance <= 1, "tolerance is a fraction between 0 and 1: 0.05 is 5 points")
         require(tolerance is None or against, "tolerance needs against, the earlier version to compare with")
         require(isinstance(against, Classifier | None), "against must be a Classifier; use Classifier.load")
-        rename = name_mapping(rename, "rename")
-        splits = [split] if split else EVALUATED
-        examples = load_examples(
-            data, splits, image_column, label_column, skip_unreadable, scored_as=self.classes, format=format
+        require(
+            not against or against.multi_label == self.multi_label,
+            "against must be multi-label if this is, and only then",
         )
-        require_labels_exist(rename, [examples])
-        examples = renamed(examples, rename)
+        reading = LoadOptions(image_column, label_column, skip_unreadable, format=format)
+        examples = self._labelled(data, [split] if split else EVALUATED, reading, rename)
         if not force:
-            require_clear_names(examples.classes, [*self.classes, *(against.classes if against else [])], {})
-        if len(self.classes) == 1:
+            require_clear_names(examples.label_names, [*self.classes, *(against.classes if against else [])], {})
+        if len(self.classes) == 1 and not (self.multi_label or self.normal_class):
             logger.warning("the adapter knows one class, which is its answer to every image, so no score can be wrong")
         models, learners = [], [own.model for own in (self, against) if own]
         with against._precision.using(self._precision.name) if against else nullcontext():
@@ -668,9 +639,7 @@ class Classifier:
         """
         from nhlora_hf.classifier.reviewing import review
 
-        reading = LoadOptions(
-            image_column, label_column, skip_unreadable, unlabeled, scored_as=self.classes, format=format
-        )
+        reading = self._reading(LoadOptions(image_column, label_column, skip_unreadable, unlabeled, format=format))
         splits, folder = [split] if split else EVALUATED, Path(expand_home(output_dir))
         with self._precision.using("float32"):
             return review(self._adapter("review"), self.processor, data, splits, reading, folder, max_images)
@@ -691,10 +660,8 @@ class Classifier:
         """
         from nhlora_hf.learning.editing import edit_classes
 
-        adapter = self._adapter("edit")
-        require_current(adapter.config.state_source)
         retired = [retire] if isinstance(retire, str) else list(retire or [])
-        with adapter.eval_no_grad():
+        with self._changing("edit", None) as adapter:
             edit_classes(adapter, name_mapping(rename, "rename"), name_mapping(merge, "merge"), retired)
 
     def inspect(self) -> dict[str, Any]:

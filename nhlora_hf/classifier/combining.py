@@ -24,6 +24,7 @@ from nhlora_hf.heads.registry import HEADS
 from nhlora_hf.learning.combine.classes import Ledger, join_ledgers, read_ledger
 from nhlora_hf.learning.combine.combination import become_combination, combined_config
 from nhlora_hf.learning.combine.corrections import count_once, require_agreed_labels
+from nhlora_hf.learning.combine.labels import require_counted_once
 from nhlora_hf.learning.combine.lineage import Lineage
 from nhlora_hf.learning.combine.sources import Source
 from nhlora_hf.learning.feature_cache import FeatureCache
@@ -54,6 +55,7 @@ BATCH_SIZE, CACHE_GB = 32, 2.0
 MISSPELT = range(5, 100)  # the lengths of names in which one letter more is taken for a slip
 # What decides an image's features, and so must agree.
 STRUCTURE = {
+    "kind": "multi_label normal_class",
     "base model": "base_fingerprint",
     "head": "head head_pooling",
     "adapted layers": "layers_to_transform target_modules shared_rank",
@@ -127,13 +129,16 @@ def combine(
                 Source.read(adapter, lineage.unedited(own.fingerprint), count, _ledger(lineage, own), joined)
             )
         sources.sort(key=lambda own: (not own.is_side, -float(own.state.statistics.counts.sum()), own.fingerprint))
-        require_agreed_labels(sources, [row.name for row in joined.rows])
-        count_once(
-            adapter,
-            sources,
-            examples,
-            partial(FeatureCache, adapter, processor=processor, batch_size=BATCH_SIZE, budget=0),
-        )
+        if adapter.config.multi_label:
+            require_counted_once(sources)
+        else:
+            require_agreed_labels(sources, [row.name for row in joined.rows])
+            count_once(
+                adapter,
+                sources,
+                examples,
+                partial(FeatureCache, adapter, processor=processor, batch_size=BATCH_SIZE, budget=0),
+            )
         pairs = [(own.config, ledger) for own, ledger in zip(inputs, ledgers, strict=True)]
         config = combined_config(sources[0].snapshot.config, pairs, joined)
         config.base_model_name_or_path = base
@@ -150,7 +155,8 @@ def combine(
     )
     _warn_of_inputs(given, lineage, config)
     joined.follow(adapter.state.log[-1])
-    _warn_of_classes(adapter, ledgers, joined)
+    if not config.multi_label:
+        _warn_of_classes(adapter, ledgers, joined)
     save_model(adapter, processor, output_dir)
     return model, processor
 
@@ -202,7 +208,7 @@ def _ledger(lineage: Lineage, stored: Stored) -> Ledger:
     return read_ledger(lineage, stored.fingerprint, stored.config.row_names, stored.location)
 
 
-def _require_alike(first: Stored, other: Stored) -> None:
+def _require_alike(first: Stored, other: Stored, is_ancestor: bool = False) -> None:
     def facts(own: Stored) -> dict[tuple[str, str], Any]:
         found = {(part, key): getattr(own.config, key) for part, keys in STRUCTURE.items() for key in keys.split()}
         found["adapted layers", "target_modules"] = sorted(own.config.target_modules)
@@ -211,6 +217,8 @@ def _require_alike(first: Stored, other: Stored) -> None:
 
     ours, theirs = facts(first), facts(other)
     for part, key in ours | theirs:
+        if is_ancestor and key == "normal_class":  # it may have been renamed since
+            continue
         values = ours.get((part, key)), theirs.get((part, key))
         require(
             values[0] == values[1],
@@ -237,7 +245,7 @@ def _find_sources(lineage: Lineage, inputs: list[Stored], offered: list[Stored])
                     f"{wanted}. It was not found{wrong}; give its folder or Hub tag with --parent"
                 )
             stored = _read(location)
-        _require_alike(inputs[0], stored)
+        _require_alike(inputs[0], stored, is_ancestor=True)
         found.append((stored, count))
     for own in offered:
         # A run or a repository stands for its last task, which may be later than the ancestor that it holds.

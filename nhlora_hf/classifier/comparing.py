@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from nhlora_hf.classifier.predicting import named, predictions
+from nhlora_hf.classifier.predicting import Prediction, named, predictions
 from nhlora_hf.data.images import Source
+from nhlora_hf.handler import UNKNOWN_DEFECT
 from nhlora_hf.learning.index import ImageIndex
 from nhlora_hf.learning.state import class_counts, read_index
 from nhlora_hf.tuner.adapter import Adapter
@@ -37,7 +38,7 @@ def differences(old: Any, new: Any, images: Any, image_column: str | None) -> di
             before[became[name]] += count
         pairs = {name: [before.get(name, 0), after.get(name, 0)] for name in before | after}
         report["counts"] = {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
-        report["images"] = _changed_images(read_index(first), read_index(second), renamed)
+        report["images"] = _changed_images(read_index(first), read_index(second), renamed, new.multi_label)
     if images is not None:
         report |= _changed_answers(old, new, images, image_column, became)
     return report
@@ -56,14 +57,15 @@ def _renamed(old: list[str], new: list[str], undone: list[Any], done: list[Any])
     return {name: now for name, now in names.items() if now != name and now in set(new)}
 
 
-def _changed_images(old: ImageIndex, new: ImageIndex, renamed: dict[str, str]) -> dict[str, int]:
+def _changed_images(old: ImageIndex, new: ImageIndex, renamed: dict[str, str], multi_label: bool) -> dict[str, int]:
     old.rename(renamed)
     old, new = old[old.live], new[new.live]
+    before, after = (own.pairs() ^ (own.slots.long() << 32) * multi_label for own in (old, new))
     is_kept = torch.isin(new.digests, old.digests)
     return {
-        "added": int((~is_kept).sum()),
-        "removed": int((~torch.isin(old.digests, new.digests)).sum()),
-        "relabelled": int((is_kept & ~torch.isin(new.pairs(), old.pairs())).sum()),
+        "added": len(new.digests[~is_kept].unique()),
+        "removed": len(old.digests[~torch.isin(old.digests, new.digests)].unique()),
+        "relabelled": len(new.digests[is_kept & ~torch.isin(after, before)].unique()),
     }
 
 
@@ -72,11 +74,21 @@ def _changed_answers(old: Any, new: Any, images: Any, column: str | None, became
     for batch in _batched(named(images, column)):
         answers = (predictions(own._scorer(), batch) for own in (old, new))
         for (name, _), before, after in zip(batch, *answers, strict=True):
-            if became[before.top[0][0]] != after.label:
+            if {became.get(name, name) for name in answer_of(before)} != set(answer_of(after)):
                 scores = {"first_score": before.score, "second_score": after.score}
-                changed.append({"path": str(name), "first": before.label, "second": after.label} | scores)
+                changed.append({"path": str(name), "first": _text(before), "second": _text(after)} | scores)
         count += len(batch)
     return {"compared": count, "changed_answers": changed}
+
+
+def answer_of(prediction: Prediction) -> list[str]:
+    if prediction.labels is not None:
+        return [label for label, _ in prediction.labels]
+    return [prediction.label or UNKNOWN_DEFECT]
+
+
+def _text(prediction: Prediction) -> str:
+    return ", ".join(answer_of(prediction)) or "no label"
 
 
 def _batched(images: Iterator[tuple[str, Source]]) -> Iterator[list[tuple[str, Source]]]:

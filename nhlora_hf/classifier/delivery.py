@@ -1,5 +1,6 @@
 """Sorting the data of a round by what the adapter already knows of it, so that every image counts once."""
 
+import logging
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -8,16 +9,19 @@ from torch import Tensor
 
 from nhlora_hf.classifier.label_checks import MAX_PAIRS_SHOWN, without_conflicts
 from nhlora_hf.classifier.predicting import Prediction, predictions
+from nhlora_hf.data.annotations import UNKNOWN, Annotations
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.streams import Task
 from nhlora_hf.errors import require, shortlist
 from nhlora_hf.learning.index import ImageIndex, image_keys, label_keys
+from nhlora_hf.learning.multi_label import held_annotations
 from nhlora_hf.serving.runtimes import RoutedModel
 
 MIN_CHECKED = 5  # new images of a known class; fewer say nothing about a batch
 FIRST_CHECKED, MOST_CHECKED = 6, 24
 CONTRADICTED = 1 / 3  # an image's label is contradicted if it gets less than this share of the best class's score
 UNLIKE = 0.99  # the novelty above which an image is like no class, and so contradicts no label
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -66,6 +70,33 @@ def sort_delivery(task: Task, index: ImageIndex, force: bool) -> Delivery:
     rehearse = _distinct(Examples.joined(old)) if len(old) > 1 else next(iter(old), None)
     sorted_task = Task(fresh, replace=task.replace, rehearse=rehearse) if fresh else None
     return Delivery(examples, sorted_task, set(relabelled.digests()), counts)
+
+
+def sort_annotations(examples: Examples, index: ImageIndex, known: list[str], force: bool) -> Delivery:
+    """`sort_delivery` for several labels. An image counts once for each label, and its latest annotation holds."""
+    given, (keys, copy_of) = examples.annotated(), image_keys(examples).unique(return_inverse=True)
+    values = torch.full((len(keys), len(given.names)), UNKNOWN, dtype=torch.int8)
+    values.scatter_reduce_(0, copy_of[:, None].expand(given.values.shape), torch.from_numpy(given.values), "amax")
+    firsts = torch.full_like(keys, len(examples)).scatter_reduce(0, copy_of, torch.arange(len(examples)), "amin")
+    distinct = examples.select(firsts.tolist())
+
+    held, was_removed = held_annotations(index, keys, given.names)
+    # A file that still says what was since corrected or forgotten must not undo that.
+    is_outdated = (values >= 0) & (values != held) & was_removed & (not force)
+    is_unseen = torch.tensor([name not in known for name in given.names]) & ~((values > 0) & ~is_outdated).any(dim=0)
+    if unseen := [
+        name for name, own, old in zip(given.names, is_unseen, is_outdated.T, strict=True) if own and not old.any()
+    ]:
+        logger.warning("no image shows %s, so that is not learnt", shortlist(unseen))
+    values = values.masked_fill(is_outdated | is_unseen, UNKNOWN)
+    is_fresh = (values >= 0) & (values != held)
+    is_changed = (is_fresh & (held >= 0)).any(dim=1)
+    counts = {"new": is_fresh.any(dim=1) & ~is_changed, "known": ~is_fresh.any(dim=1) & (values >= 0).any(dim=1)}
+    counts |= {"relabelled": is_changed, "removed": is_outdated.any(dim=1)}
+    totals = {kind: int(images.sum()) for kind, images in counts.items()} | {"repeated": len(examples) - len(distinct)}
+    fresh = distinct.with_annotations(Annotations(given.names, values.masked_fill(~is_fresh, UNKNOWN).numpy()))
+    whole = distinct.with_annotations(Annotations(given.names, values.numpy()))
+    return Delivery(whole, Task(fresh) if fresh else None, set(), totals)
 
 
 def _undoes_a_correction(examples: Examples, index: ImageIndex) -> Tensor:

@@ -1,26 +1,39 @@
 """What `evaluate` reports of one model, and of its change since an earlier one."""
 
 import logging
+from collections.abc import Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from nhlora_hf.classifier import gate
-from nhlora_hf.classifier.predicting import Prediction, predictions
+from nhlora_hf.classifier.predicting import Prediction, parameters_for, predictions, scores
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.errors import require, shortlist
 from nhlora_hf.evaluation.class_report import class_report
+from nhlora_hf.handler import FUNCTIONS, UNKNOWN_DEFECT
 from nhlora_hf.learning.index import image_keys
 from nhlora_hf.learning.interface import is_nhlora
 from nhlora_hf.learning.state import read_index
+from nhlora_hf.results import average_precision
 from nhlora_hf.serving.runtimes import RoutedModel
 from nhlora_hf.tuner.adapter import Adapter
 from nhlora_hf.tuner.state import StateUnreachableError
 
 logger = logging.getLogger(__name__)
 Answers = dict[int, Prediction]  # by the image's index
+Cases = dict[Any, tuple[str, str]]  # the right answer and the one given, for each thing that a model was asked
+
+
+class Judged(NamedTuple):
+    report: dict[str, Any]
+    cases: Cases
+
+    @property
+    def right(self) -> set[Any]:
+        return {case for case, (truth, answer) in self.cases.items() if truth == answer}
 
 
 def evaluation(
@@ -33,20 +46,26 @@ def evaluation(
     reject_rate: float | None,
 ) -> dict[str, Any]:
     """What `Classifier.evaluate` returns. `models` are the new one and any old one, which answer for the `learners`."""
-    labels, new, old = examples.labels, models[0], next(iter(models[1:]), None)
-    report, answers = _score(new, examples, reject, reject_rate)
-    if "rejection" in report:
-        rate = Adapter(learners[0]).config.reject_rate if reject_rate is None else reject_rate
-        report["rejection"] = {"reject_rate": rate} | _rejection(labels, report["rejection"], answers, rate)
-    report |= {"split": examples.split, **new.route._asdict(), "learnt": _learnt(learners, examples)}
+    new, old = models[0], next(iter(models[1:]), None)
+    if "label_thresholds" in new.config:
+        judge, rate = _judge_labels, reject_rate
+    else:
+        judge = _judge_defects if "normal_class" in new.config else _judge_classes
+        own_rate = Adapter(learners[0]).config.reject_rate if is_nhlora(learners[0]) else None
+        rate = own_rate if reject_rate is None else reject_rate
+    asked = {"reject": reject, "reject_rate": reject_rate}
+    judged = judge(new, examples, asked, rate, old.classes if old else new.classes)
+    report = judged.report | {"split": examples.split, **new.route._asdict(), "learnt": _learnt(learners, examples)}
+    report["unknown_classes"] = [name for name in examples.label_names if name not in new.classes]
     if old is not None:
-        old_report, old_answers = _score(old, examples)
-        now_right = _right(labels, answers) & old_answers.keys()
-        report |= gate.compare(labels, report, old_report, now_right, _right(labels, old_answers))
-        known = set(old.classes)
-        report["new_classes"] = [name for name in new.classes if name not in known]
+        before = judge(old, examples, asked if judge is _judge_defects else {}, rate, old.classes)
+        now_right, was_right = judged.right & before.cases.keys(), before.right
+        truths = {case: truth for case, (truth, _) in before.cases.items()}
+        report |= gate.compare(truths, _recalls(judged.cases), _recalls(before.cases), now_right, was_right)
+        report["new_classes"] = [name for name in new.classes if name not in set(old.classes)]
     if old is not None or min_recall is not None:
-        report |= gate.verdict(report, new.classes, old.classes if old else None, set(labels), tolerance, min_recall)
+        tested = set(examples.label_names)
+        report |= gate.verdict(report, new.classes, old.classes if old else None, tested, tolerance, min_recall)
     return report
 
 
@@ -69,26 +88,117 @@ def _learnt(models: list[Any], examples: Examples) -> list[str]:
     return names
 
 
-def _score(
-    model: RoutedModel, examples: Examples, reject: bool = False, reject_rate: float | None = None
-) -> tuple[dict[str, Any], Answers]:
-    """The report, and the answers for the images of known classes. Only `rejection` counts a rejected image."""
-    known, labels, reject = set(model.classes), examples.labels, reject or reject_rate is not None
-    require(known & set(labels), f"the adapter knows none of the data's classes ({shortlist(examples.classes)})")
-    indices = [index for index, label in enumerate(labels) if reject or label in known]
+def _answers(model: RoutedModel, examples: Examples, indices: Sequence[int], **asked: Any) -> Answers:
     images = ((examples.name(index), examples.source(index)) for index in indices)
-    every = dict(zip(indices, predictions(model, images, 0, reject=reject, reject_rate=reject_rate), strict=True))
+    return dict(zip(indices, predictions(model, images, 0, **asked), strict=True))
+
+
+def _judge_classes(
+    model: RoutedModel, examples: Examples, asked: dict[str, Any], rate: Any, named: list[str]
+) -> Judged:
+    """On the images of known classes. Only `rejection` counts a rejected image."""
+    known, labels = set(model.classes), examples.labels
+    rejects = asked.get("reject") or asked.get("reject_rate") is not None
+    require(known & set(labels), f"the adapter knows none of the data's classes ({shortlist(examples.classes)})")
+    every = _answers(
+        model, examples, [index for index, label in enumerate(labels) if rejects or label in known], **asked
+    )
     answers = {index: answer for index, answer in every.items() if labels[index] in known}
-    report = class_report([labels[index] for index in answers], [answer.top[0][0] for answer in answers.values()])
+    cases = {index: (labels[index], answer.top[0][0]) for index, answer in answers.items()}
+    report = _report(cases, answers, examples)
+    if rejects:
+        report["rejection"] = {"reject_rate": rate} | _rejection(labels, every, answers, rate)
+    return Judged(report, cases)
+
+
+def _recalls(cases: Cases) -> dict[str, Any]:
+    return class_report(*zip(*cases.values(), strict=True))
+
+
+def _report(cases: Cases, answers: Answers, examples: Examples) -> dict[str, Any]:
     errors = [
-        {"path": examples.name(i), "label": labels[i], "predicted": a.top[0][0], "score": a.score, "novelty": a.novelty}
+        {
+            "path": examples.name(i),
+            "label": cases[i][0],
+            "predicted": cases[i][1],
+            "score": a.score,
+            "novelty": a.novelty,
+        }
         for i, a in sorted(answers.items(), key=lambda item: -item[1].score)
-        if a.top[0][0] != labels[i]
+        if cases[i][0] != cases[i][1]
     ]
-    report |= {"unknown_classes": [name for name in examples.classes if name not in known], "errors": errors}
-    if reject:
-        report["rejection"] = every
-    return report, answers
+    return _recalls(cases) | {"errors": errors}
+
+
+def _judge_defects(
+    model: RoutedModel, examples: Examples, asked: dict[str, Any], rate: Any, named: list[str]
+) -> Judged:
+    """Every class but the normal one is a defect. One that is not `named` is right under any answer but good."""
+    from sklearn.metrics import roc_auc_score  # slow to import
+
+    normal, labels = model.config.get("normal_class"), examples.labels
+    require(normal is not None, "against must have a normal class too")
+    answers = _answers(model, examples, range(len(examples)), **asked)
+    cases = {}
+    for index, answer in answers.items():
+        is_caught = labels[index] not in (*named, normal) and answer.label != normal
+        cases[index] = labels[index], labels[index] if is_caught else answer.label or UNKNOWN_DEFECT
+    anomalies = np.array([answer.anomaly for answer in answers.values()])
+    is_good = np.array([label == normal for label in labels])
+    is_flagged = np.array([answer.label != normal for answer in answers.values()])
+    is_unnamed = ~np.isin(labels, model.classes)
+
+    def auroc(defects: np.ndarray) -> float | None:
+        used = defects | is_good
+        return float(roc_auc_score(defects[used], anomalies[used])) if defects.any() and is_good.any() else None
+
+    figures = {
+        "normal_class": normal,
+        "auroc": auroc(~is_good),
+        "auroc_of_unnamed": auroc(is_unnamed),
+        "reject_rate": rate,
+        "good_images": int(is_good.sum()),
+        "false_alarms": float(is_flagged[is_good].mean()) if is_good.any() else None,
+        "defect_images": int((~is_good).sum()),
+        "defects_caught": None if is_good.all() else float(is_flagged[~is_good].mean()),
+    }
+    return Judged(_report(cases, answers, examples) | {"anomaly": figures}, cases)
+
+
+def _judge_labels(model: RoutedModel, examples: Examples, asked: dict[str, Any], rate: Any, named: list[str]) -> Judged:
+    """Each annotation of a known label is a case, of the class `LABEL` or `not LABEL`."""
+    names, truth = model.classes, examples.annotated().of_labels(model.classes)
+    require((truth >= 0).any(), f"the adapter knows none of the data's labels ({shortlist(examples.label_names)})")
+    parameters_for(model, **asked)
+    images = ((examples.name(index), examples.source(index)) for index in range(len(examples)))
+    logits = np.stack([scored.logits for scored in scores(model, images, 0)]).astype(np.float64)
+    probabilities = FUNCTIONS["sigmoid"](logits)
+    applies = probabilities >= model.config["label_thresholds"]
+    cases: Cases = {}
+    classes: dict[str, Any] = {}
+    errors: list[dict[str, Any]] = []
+    for column, name in enumerate(names):
+        rows, sides = np.flatnonzero(truth[:, column] >= 0), (f"not {name}", name)
+        shown, said = truth[rows, column] > 0, applies[rows, column]
+        for row, is_shown, is_said in zip(rows.tolist(), shown.tolist(), said.tolist(), strict=True):
+            cases[row, name] = sides[is_shown], sides[is_said]
+            if is_shown != is_said:
+                score = float(probabilities[row, column] if is_said else 1 - probabilities[row, column])
+                errors.append(
+                    {"path": examples.name(row), "label": sides[is_shown], "predicted": sides[is_said], "score": score}
+                )
+        if shown.any():
+            hits = int((shown & said).sum())
+            classes[name] = {
+                "images": int(shown.sum()),
+                "average_precision": average_precision(shown, logits[rows, column]),
+                "precision": hits / int(said.sum()) if said.any() else None,
+                "recall": hits / int(shown.sum()),
+                "f1": 2 * hits / int(shown.sum() + said.sum()),
+            }
+    report = {"images": len(examples), "classes": classes, "errors": sorted(errors, key=lambda entry: -entry["score"])}
+    report["mean_average_precision"] = fmean(own["average_precision"] for own in classes.values()) if classes else None
+    return Judged(report | {"accuracy": 1 - len(errors) / len(cases)}, cases)
 
 
 def _rejection(labels: list[str], every: Answers, known: Answers, rate: float) -> dict[str, Any]:
@@ -114,7 +224,3 @@ def _rejection(labels: list[str], every: Answers, known: Answers, rate: float) -
 def matching_rate(novelties: list[float], share: float) -> float:
     """The rate that rejects this share of images like these. Those of another day or camera need a lower one."""
     return 1 - float(np.quantile(novelties, 1 - share, method="weibull"))
-
-
-def _right(labels: list[str], answers: Answers) -> set[int]:
-    return {index for index, answer in answers.items() if answer.top[0][0] == labels[index]}

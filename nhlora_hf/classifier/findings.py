@@ -21,7 +21,10 @@ def findings(examples: Examples, known: Collection[str], unlabeled: bool) -> dic
         unlabeled: Whether its labels go unread.
     """
     counts, known = Counter(examples.labels), set(known)
-    classes = {name: {"images": counts[name], "new": name not in known} for name in examples.classes}
+    if examples.annotations:
+        given = examples.annotated()
+        counts = Counter(dict(zip(given.names, (given.values > 0).sum(axis=0).tolist(), strict=True)))
+    classes = {name: {"images": counts[name], "new": name not in known} for name in examples.label_names}
     return {"split": examples.split, "images": len(examples), "classes": {} if unlabeled else classes}
 
 

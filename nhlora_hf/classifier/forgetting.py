@@ -66,7 +66,8 @@ def _read_version(adapter: Adapter, location: str) -> Version:
     current = adapter.take_snapshot()
     try:
         adapter.load(stored)
-        return Version(location, read_state(adapter), [slot.query.clone() for slot in adapter.head.query_slots])
+        queries = [slot.query.clone() for slot in adapter.head.query_slots]
+        return Version(location, read_state(adapter), queries, list(adapter.config.class_ids))
     finally:
         adapter.restore_snapshot(current)
 

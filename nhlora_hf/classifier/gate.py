@@ -1,7 +1,7 @@
 """The release gate: whether a new version is worse than an old one, or short of a required recall."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from scipy.stats import binomtest
@@ -16,7 +16,7 @@ ROUNDING = 1e-9
 
 
 def compare(
-    labels: Sequence[str], new: dict[str, Any], old: dict[str, Any], now_right: set[int], was_right: set[int]
+    labels: Mapping[Any, str], new: dict[str, Any], old: dict[str, Any], now_right: set[Any], was_right: set[Any]
 ) -> dict[str, Any]:
     """What changed on the images whose classes the old model knows.
 

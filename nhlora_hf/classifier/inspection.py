@@ -24,6 +24,8 @@ def inspection(adapter: Adapter) -> dict[str, Any]:
     return {
         "base_model": config.base_model_name_or_path,
         "fingerprint": config.fingerprint,
+        "multi_label": config.multi_label,
+        "normal_class": config.normal_class,
         "classes": dict(zip(config.classes, config.class_ids, strict=True)),
         "images": class_counts(adapter) if tasks else {},
         "shared_rank": config.shared_rank,

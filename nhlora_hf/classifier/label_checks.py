@@ -28,13 +28,15 @@ def renamed(examples: Examples, rename: Mapping[str, str]) -> Examples:
     if not rename:
         return examples
     require(all(rename.values()), "rename needs a class name for each label, and one is empty")
+    if examples.annotations:
+        return dataclasses.replace(examples, annotations=examples.annotations.renamed(rename))
     labels = [rename.get(label, label) for label in examples.labels]
     order = list(dict.fromkeys(rename.get(name, name) for name in examples.order))
     return dataclasses.replace(examples, labels=labels, order=order).canonical(False)
 
 
 def require_labels_exist(rename: Mapping[str, str], parts: Iterable[Examples]) -> None:
-    require_known(rename, [name for part in parts for name in part.classes], "label to rename")
+    require_known(rename, [name for part in parts for name in part.label_names], "label to rename")
 
 
 def near_names(names: Iterable[str], known: Collection[str]) -> dict[str, str]:

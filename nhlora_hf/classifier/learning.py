@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import json
 import logging
 import shutil
 from collections import Counter
@@ -13,29 +12,40 @@ from pathlib import Path
 from typing import Any
 
 from peft import PeftModel
-from peft.utils import CONFIG_NAME
+from transformers import PrinterCallback
 
 from nhlora_hf.backbones.precision import chosen_precision
-from nhlora_hf.classifier.delivery import Delivery, sort_delivery
+from nhlora_hf.classifier.delivery import Delivery, require_plausible_labels, sort_annotations, sort_delivery
+from nhlora_hf.classifier.findings import announce, announce_precision, announce_sorting, findings
 from nhlora_hf.classifier.image_size import choose_image_size, with_size
-from nhlora_hf.classifier.label_checks import former_names, require_clear_names
+from nhlora_hf.classifier.label_checks import (
+    former_names,
+    name_mapping,
+    renamed,
+    require_clear_names,
+    require_labels_exist,
+)
+from nhlora_hf.classifier.resuming import begun_with, finished_round, in_order_begun
 from nhlora_hf.classifier.round_check import FRACTION, MAX_PER_CLASS, HeldBackCheck, RoundCheck
+from nhlora_hf.classifier.scorer import Scorer
 from nhlora_hf.data.bit_depth import stored_bit_depth
+from nhlora_hf.data.columns import class_name
 from nhlora_hf.data.decoding import round_decoding
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.hold_out import held_groups, split_off
+from nhlora_hf.data.sources import load_examples
 from nhlora_hf.data.streams import Task
 from nhlora_hf.distributed import as_on_main_host, on_each_host, on_main_process
-from nhlora_hf.errors import NHLoraError, first_line, require, shortlist
+from nhlora_hf.errors import NHLoraError, first_line, require, require_known, shortlist
+from nhlora_hf.learning.feature_cache import showing_passes
 from nhlora_hf.learning.interface import log_entry
 from nhlora_hf.learning.nhlora import NHLora
 from nhlora_hf.learning.rehearsal import check_rehearsal
 from nhlora_hf.learning.state import class_counts, read_index
-from nhlora_hf.results import RESULTS_NAME
-from nhlora_hf.storage.adapter_format import read_snapshot
-from nhlora_hf.storage.delivery import atomic_move, work_folder
-from nhlora_hf.storage.folder import save_model, saved_processor, task_name
+from nhlora_hf.storage.delivery import atomic_move, require_writable, work_folder
+from nhlora_hf.storage.folder import require_current, save_model, saved_processor, task_name
 from nhlora_hf.trainer.arguments import ContinualArguments
+from nhlora_hf.trainer.progress import ProgressReport
 from nhlora_hf.trainer.publishing import Publisher
 from nhlora_hf.trainer.run_folder import LOCK_NAME, RunFolder
 from nhlora_hf.trainer.trainer import ContinualTrainer
@@ -43,6 +53,140 @@ from nhlora_hf.tuner.adapter import Adapter, Snapshot
 
 NOTHING_NEW = "no image is new or relabelled"
 logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass
+class RoundOptions:
+    """`Classifier.learn` explains each."""
+
+    multi_label: bool
+    normal: str | None
+    replace: bool
+    unlabeled: bool
+    hold_back: bool
+    drop_suspects: bool
+    trust_labels: bool
+    rehearse: Any
+    rename: Any
+    force: bool
+    format: str | None
+    skip_unreadable: bool
+    image_column: str | None
+    label_column: str | None
+    bit_depth: int | None
+    precision: str | None
+    dry_run: bool
+    progress: Callable[[str, int, int], object] | None
+
+
+def learn(classifier: Any, data: Any, folder: Path, options: RoundOptions, training: dict[str, Any]) -> dict[str, Any]:
+    """What `Classifier.learn` does."""
+    adapter = classifier._adapter("learn")
+    require_current(adapter.config.state_source)
+    adapter.state  # noqa: B018  # an adapter without its state is refused before any image is read
+    args = round_arguments(folder, training | ({"disable_tqdm": True} if options.progress else {}))
+    with _of_kind(adapter, options), showing_passes(options.progress and ProgressReport(options.progress).passing):
+        return _learn(classifier, adapter, data, folder, options, args)
+
+
+@contextmanager
+def _of_kind(adapter: Adapter, options: RoundOptions) -> Iterator[None]:
+    """A first round decides whether there are several labels or a normal class. If it learns nothing, it has not."""
+    config, normal = adapter.config, options.normal and class_name(options.normal)
+    require(not ((options.multi_label or config.multi_label) and normal), "choose one of multi_label and normal")
+    if (options.multi_label <= config.multi_label) and normal in (None, config.normal_class):
+        yield
+        return
+    kind = "several labels" if options.multi_label else f"the normal class {normal!r}"
+    require(not config.classes, f"only a first round can give an adapter {kind}; learn a new one, without --adapter")
+    require(config.planner == "default" and config.head == "calibrated", f"{kind} needs the default planner and head")
+    before = adapter.take_snapshot()
+    config.multi_label, config.normal_class = options.multi_label, normal
+    adapter.rebuild(config)
+    try:
+        yield
+    finally:
+        if not adapter.config.classes:
+            adapter.restore_snapshot(before)
+
+
+def _read_task(adapter: Adapter, data: Any, options: RoundOptions, first: bool, args: ContinualArguments) -> Task:
+    config, rename = adapter.config, name_mapping(options.rename, "rename")
+    require(not (options.unlabeled and rename), "rename needs labels; leave out one of it and unlabeled")
+    others = [name for name in ("replace", "unlabeled", "drop_suspects", "rehearse") if getattr(options, name)]
+    require(
+        not (config.multi_label and others), f"a multi-label adapter has no use for {shortlist(others)}; leave that out"
+    )
+    reading = ["train"], options.image_column, options.label_column, options.skip_unreadable
+    known = [*config.classes, *filter(None, [config.normal_class])]
+    examples = load_examples(
+        data,
+        *reading,
+        options.unlabeled,
+        first_round=first,
+        format=options.format,
+        known=known,
+        multi_label=config.multi_label,
+    )
+    examples = in_order_begun(examples, args.output_dir) if args.resume else examples
+    old = None if options.rehearse is None else load_examples(options.rehearse, *reading, known=config.classes)
+    require_labels_exist(rename, [examples, old] if old else [examples])
+    examples = renamed(examples, rename)
+    if first and config.normal_class is not None:
+        require_known([config.normal_class], examples.classes, "normal class")
+    return Task(examples, replace=options.replace, unlabeled=options.unlabeled, rehearse=old and renamed(old, rename))
+
+
+def _learn(
+    classifier: Any, adapter: Adapter, data: Any, folder: Path, options: RoundOptions, args: ContinualArguments
+) -> dict[str, Any]:
+    model, precision = classifier.model, round_precision(adapter, options.precision, args)
+    finished = finished_round(folder) if args.resume else None
+    if finished is None:
+        on_main_process(lambda: require_writable(folder))
+    first = not classifier.classes if finished is None else finished.config.task_index == 1
+    delivery = sorted_round(adapter, _read_task(adapter, data, options, first, args), finished, options.force, args)
+    found = findings(delivery.examples, classifier.classes, options.unlabeled) | {"sorted": delivery.counts}
+    if finished is None:
+        announce(found)
+        announce_sorting(delivery.counts)
+    if delivery.task is None and options.dry_run:
+        return found
+    if delivery.task is None:
+        return keep_unchanged(adapter, classifier.processor, folder, args) | {"sorted": delivery.counts}
+
+    task, chooses_size = delivery.task, classifier._size_is_open and first
+    if finished is not None:
+        processor = saved_processor(as_on_main_host(folder))
+    else:
+        check_round(model, task, args.seed, options.force)
+        parts = [task.train, *filter(None, [task.rehearse])]
+        processor = round_processor(classifier.processor, parts, options.bit_depth, first, args)
+        model.to(args.device)
+        with classifier._precision.using(precision):
+            if not (options.trust_labels or task.unlabeled or task.train.annotations or begun_with(args)):
+                on_main_process(lambda: require_plausible_labels(Scorer(model, processor), delivery))
+            if chooses_size and not options.dry_run:
+                processor = round_size(adapter, processor, task, args)
+    check = RoundCheck(adapter, processor, task, delivery.relabelled)
+    with classifier._precision.using("float32"):
+        task = check.drop_suspects() if options.drop_suspects else task
+    if finished is not None:
+        own = processor if chooses_size else classifier.processor
+        require_same_round(model, own, task, finished, folder, args.seed, options.bit_depth)
+    if options.dry_run:
+        return found | ({"suspects": check.dropped} if options.drop_suspects else {})
+    if finished is not None:
+        load_finished_round(model, finished, folder, args)
+    else:
+        announce_precision(precision)
+        in_round = learning_round(model, check, folder, options, precision, args)
+        with classifier._precision.using(precision), in_round as train:
+            train()
+    classifier.processor = processor
+    classifier._locations.append(str(folder))
+    warn_of_calibration(adapter.state.log)
+    return adapter.state.log[-1] | check.findings() | {"sorted": delivery.counts}
 
 
 def round_arguments(output_dir: Path, training: dict[str, Any]) -> ContinualArguments:
@@ -80,6 +224,8 @@ def sorted_round(
         )
     if finished is not None and finished.config.fingerprint == adapter.config.fingerprint:
         index = index.before(len(adapter.state.log) - 1)
+    if task.train.annotations:
+        return sort_annotations(task.train, index, adapter.config.classes, force)
     if not len(index) and (begun_with(args) or {}).get("data_fingerprint") == task.train.fingerprint:
         return Delivery.unsorted(task)
     return sort_delivery(task, index, force)
@@ -115,7 +261,7 @@ def check_round(model: PeftModel, task: Task, seed: int, force: bool) -> None:
         rehearsed = task.rehearse.classes if task.rehearse else []
         require_clear_names([*task.classes, *rehearsed], known, former_names(log, known))
     check_rehearsal(task, known)
-    if not known and len(task.classes) == 1:
+    if not known and len(task.classes) == 1 and not (adapter.config.multi_label or adapter.config.normal_class):
         logger.warning(
             "the data has one class, %r, which will be the answer to every image until another is learnt. If you "
             "meant several, give each a folder or a label of its own",
@@ -150,7 +296,7 @@ def learning_round(
     model: PeftModel,
     check: RoundCheck,
     output_dir: Path,
-    hold_back: bool,
+    options: RoundOptions,
     precision: str,
     args: ContinualArguments,
 ) -> Iterator[Callable[[], object]]:
@@ -160,12 +306,12 @@ def learning_round(
         model: The adapter, which learns in place.
         check: Holds the round, with all its images, and the preprocessing.
         output_dir: Where the adapter is to go.
-        hold_back: Whether to check the result on a few images before they are learnt.
+        options: Those of the round.
         precision: The one that the backbone is in, for the record of the run.
         args: From `round_arguments`.
     """
     adapter, work, task = Adapter(model), Path(args.output_dir), check.task
-    hold_back = hold_back and not task.unlabeled
+    hold_back = options.hold_back and check.has_classes
     checkable = len({*adapter.config.classes, *task.classes}) > 1  # a lone class cannot be answered wrongly
     seen = check.relabelled | set(task.rehearse.digests() if task.rehearse else ())  # these are no fair test
     fraction = FRACTION if hold_back and checkable else 0.0
@@ -186,6 +332,9 @@ def learning_round(
         | ({"rehearse": task.rehearse.fingerprint} if task.rehearse else {})
         | ({} if precision == "float32" else {"precision": precision}),
     )
+    if options.progress:
+        trainer.remove_callback(PrinterCallback)
+        trainer.add_callback(ProgressReport(options.progress))
     before = adapter.take_snapshot()
     try:
         with check.listening():
@@ -199,17 +348,6 @@ def learning_round(
         raise
     finally:
         model.eval()
-
-
-def finished_round(output_dir: Path) -> Snapshot | None:
-    """The adapter that an earlier attempt delivered, if any did.
-
-    Args:
-        output_dir: Where the adapter is to go.
-    """
-    if not on_main_process((output_dir / CONFIG_NAME).is_file):
-        return None
-    return read_snapshot(as_on_main_host(output_dir))
 
 
 def require_same_round(
@@ -232,6 +370,7 @@ def require_same_round(
     agreements = {
         "from other data": last and _has_data(last, task, seed),
         "without replace" if task.replace else "with replace": last.get("replace", task.replace) == task.replace,
+        "of another kind": (ours.multi_label, ours.normal_class) == (theirs.multi_label, theirs.normal_class),
         "from another adapter": ours.fingerprint in (theirs.parent_fingerprint, theirs.fingerprint),
         "on another base model": ours.base_fingerprint == theirs.base_fingerprint,
         "with other options": ours.options() == theirs.options(),
@@ -266,23 +405,6 @@ def load_finished_round(model: PeftModel, finished: Snapshot, output_dir: Path, 
         raise
     finally:
         model.eval()
-
-
-def begun_with(args: ContinualArguments) -> dict[str, Any] | None:
-    """The settings of the run that `args` resume, if they resume one. It must go on under those.
-
-    Args:
-        args: Their `output_dir` need not exist.
-    """
-    try:
-        config = _recorded_settings(args.output_dir) if args.resume else {}
-        return config if isinstance(config["preprocessing"], dict) else None
-    except (OSError, ValueError, KeyError, TypeError):  # the trainer names a damaged record
-        return None
-
-
-def _recorded_settings(run: str) -> dict[str, Any]:
-    return json.loads(on_main_process(Path(run, RESULTS_NAME).read_bytes))["config"]
 
 
 def round_processor(
@@ -325,21 +447,6 @@ def round_precision(adapter: Adapter, asked: str | None, args: ContinualArgument
         asked = "float32" if args.bf16 or args.fp16 else adapter.config.default_precision
     choose = partial(chosen_precision, str(asked), args.device, adapter.backbone.width)
     return on_main_process(choose)
-
-
-def in_order_begun(examples: Examples, run: str) -> Examples:
-    """A round that began on a data set's rows in their own order must go on in that order.
-
-    Args:
-        examples: The round's images.
-        run: The round's hidden folder, which need not exist.
-    """
-    try:
-        begun = _recorded_settings(run)["data_fingerprint"]
-    except (OSError, ValueError, KeyError, TypeError):  # the trainer names a damaged record
-        return examples
-    by_row = examples.in_row_order()
-    return by_row if by_row.fingerprint == begun else examples
 
 
 def _split(

@@ -57,7 +57,9 @@ class Prediction:
 
     @classmethod
     def _of(cls, line: dict[str, Any]) -> Self:
-        lists: dict[str, Any] = {key: [(own["label"], own["score"]) for own in line[key]] for key in ("top", "labels") if key in line}
+        lists: dict[str, Any] = {
+            key: [(own["label"], own["score"]) for own in line[key]] for key in ("top", "labels") if key in line
+        }
         return cls(**line | lists)
 
 

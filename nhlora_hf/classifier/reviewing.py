@@ -12,20 +12,23 @@ import torch
 from PIL import Image
 
 from nhlora_hf.classifier.findings import announce, findings
+from nhlora_hf.data.annotations import UNKNOWN
 from nhlora_hf.data.examples import Examples
-from nhlora_hf.data.preprocessing import as_rgb, jpeg_side, preprocess
+from nhlora_hf.data.preprocessing import as_rgb, jpeg_side
 from nhlora_hf.data.sources import Splits
 from nhlora_hf.data.splits import LoadOptions, NoLabelsError
 from nhlora_hf.errors import require, shortlist
+from nhlora_hf.heads.multi_label import Regressions
 from nhlora_hf.learning.index import image_keys
+from nhlora_hf.learning.multi_label import held_annotations
 from nhlora_hf.learning.removal import make_positive
-from nhlora_hf.learning.state import read_index
+from nhlora_hf.learning.state import read_index, read_state
 from nhlora_hf.review.duplicates import SKETCH_SIDE, Copies, sketch
 from nhlora_hf.review.groups import candidate_classes, worth_labelling
-from nhlora_hf.review.heat import heat_map
-from nhlora_hf.review.page import PAGE_NAME, Block, Section, fitted, page_text, pictures
+from nhlora_hf.review.heat import heated
+from nhlora_hf.review.page import HEAT_SIDE, PAGE_NAME, Block, Section, fitted, page_text, pictures
 from nhlora_hf.review.reading import read_known, scored_batches
-from nhlora_hf.review.sheet import SHEET_NAME, sheet_files, sheet_text, write_copies
+from nhlora_hf.review.sheet import SHEET_NAME, list_cell, sheet_files, sheet_text, write_copies
 from nhlora_hf.review.suspects import cross_validate, has_learnt, suspects
 from nhlora_hf.review.whitening import chunks
 from nhlora_hf.serving.rejection import Rejection
@@ -34,6 +37,7 @@ from nhlora_hf.tuner.adapter import Adapter
 
 JSON_NAME = "review.json"
 TOP_K = 3
+CLOSE_CALL = 1.5  # the distance of a label's logit from its threshold
 MAX_IMAGES = 200_000  # whose features are all held in memory
 SECTIONS = {
     "errors": (
@@ -87,7 +91,9 @@ def review(
     examples = examples.canonical(reading.skip_unreadable)
     require(examples, "nothing to review, as no image is readable")
     announce(findings(examples, adapter.config.classes, reading.unlabeled))
-    return Review(adapter, processor, examples, not reading.unlabeled, folder).write(max_images)
+    return (LabelsReview if adapter.config.multi_label else Review)(
+        adapter, processor, examples, not reading.unlabeled, folder
+    ).write(max_images)
 
 
 class Review:
@@ -97,9 +103,15 @@ class Review:
         self.adapter, self.processor, self.examples, self.folder = adapter, processor, examples, folder
         self.labelled, self.classes = labelled, adapter.config.classes
         require(self.classes, "this classifier has learnt no class yet")
-        self.known, rejection = read_known(adapter), Rejection(adapter)
-        require(labelled or rejection.scores, "what is new cannot be told until a class has two images; learn more")
         self.paths, self.copies = sheet_files(examples, folder)
+        self.labels = examples.labels if labelled else [""] * len(examples)  # as the sheet has them
+        self.note: str | None = None
+        self._measure()
+
+    def _measure(self) -> None:
+        examples, labelled = self.examples, self.labelled
+        self.known, rejection = read_known(self.adapter), Rejection(self.adapter)
+        require(labelled or rejection.scores, "what is new cannot be told until a class has two images; learn more")
         count, top_k = len(examples), min(TOP_K, len(self.classes))
         # Filled in place: joining the batches afterwards would need twice the memory.
         self.sketches = torch.empty(count if labelled else 0, SKETCH_SIDE**2)
@@ -111,7 +123,6 @@ class Review:
         self._read(rejection)
         self.answers = [self.classes[number] for number in self.top[:, 0].tolist()]
         self.suggestions = [""] * len(examples) if labelled else list(self.answers)
-        self.note: str | None = None
         if labelled:
             self._take_out_learnt()
 
@@ -137,7 +148,7 @@ class Review:
                 self.features[part] = output.features
                 self.scores[part], self.top[part] = output.logits.softmax(dim=1).topk(self.top.shape[1])
                 judged = rejection(output)
-                self.novelty[part], self.rejected[part] = judged["novelty"], judged["rejected"]
+                self.novelty[part], self.rejected[part] = judged.get("anomaly", judged["novelty"]), judged["rejected"]
 
     def _images(self) -> Iterator[Image.Image]:
         for index in range(len(self.examples)):
@@ -151,11 +162,10 @@ class Review:
         found, blocks = self._of_labels() if self.labelled else self._of_novelty()
         sections = fitted([Section(key, *SECTIONS[key], own) for key, own in blocks.items()], max_images)
         facts = {"images": len(self.examples), "labelled": self.labelled, "split": self.examples.split}
-        unknown = [name for name in self.examples.classes if name not in self.classes] if self.labelled else []
+        unknown = [name for name in self.examples.label_names if name not in self.classes] if self.labelled else []
         report = facts | {"unknown_classes": unknown, "already_learnt": self.note is not None, "advice": self.note}
         report |= {key: found.get(key, []) for key in SECTIONS} | {"not_shown": sum(own.left_out for own in sections)}
-        labels = self.examples.labels if self.labelled else [""] * len(self.examples)
-        rows = list(map(list, zip(self.paths, labels, self.suggestions, strict=True)))
+        rows = list(map(list, zip(self.paths, self.labels, self.suggestions, strict=True)))
         notes = [self.note] if self.note else []
         if unknown:
             notes.append(f"The adapter does not know {shortlist(unknown)}, so no errors are listed for them.")
@@ -223,7 +233,7 @@ class Review:
         }
 
     def _record(self, index: int) -> dict[str, Any]:
-        label = {"label": self.examples.labels[index]} if self.labelled else {}
+        label = {"label": self.labels[index]} if self.labelled else {}
         source = {"source": self._name(index)} if index in self.copies else {}
         answer = {"predicted": self.answers[index], "score": float(self.scores[index, 0])}
         return {"path": self.paths[index], **source, **label, **answer, "novelty": self._novelty(index)}
@@ -236,17 +246,74 @@ class Review:
 
     def _card(self, index: int) -> dict[str, Any]:
         image = as_rgb(self.processor, self.examples.image(index))
-        heat = heat_map(self.adapter, preprocess(self.processor, image))
-        seen = image
-        if getattr(self.processor, "do_center_crop", False):  # the map covers only what the model saw
-            pixels = self.processor([image], do_rescale=False, do_normalize=False, return_tensors="np")["pixel_values"]
-            seen = Image.fromarray(np.moveaxis(pixels[0], 0, -1).astype(np.uint8))
-        return pictures(image, seen, heat) | {
+        return pictures(image, heated(self.adapter, self.processor, self.examples.image(index), HEAT_SIDE)) | {
             "name": self._name(index),
             "top": [(self.classes[n], s) for n, s in zip(self.top[index], self.scores[index].tolist(), strict=True)],
             "novelty": self._novelty(index),
             "suspect": self.labelled and bool(self.suggestions[index]),
         }
+
+
+class LabelsReview(Review):
+    """For several labels. The sheet lists all of an image's labels in one cell."""
+
+    def _measure(self) -> None:
+        head: Any = self.adapter.head
+        images = (self.examples.image(index, jpeg_side(self.processor)) for index in range(len(self.examples)))
+        with self.adapter.eval_no_grad():
+            batches = scored_batches(self.adapter, self.processor, images)
+            features = torch.cat([head.reduce(output.features).cpu() for output in batches])
+        logits = torch.nn.functional.linear(features, head.weight.cpu(), head.bias.cpu())
+        self.truth = torch.full(logits.shape, UNKNOWN, dtype=torch.int8)
+        if self.labelled:
+            given = self.examples.annotated()
+            self.truth = torch.from_numpy(given.of_labels(self.classes))
+            # A list would say that the labels which were not annotated are absent.
+            self.labels = [list_cell(given.shown(n)) if (own >= 0).all() else "" for n, own in enumerate(given.values)]
+            logits += self._own_influence(features)
+        self.margins = logits - head.thresholds.cpu().logit()
+        self.scores, self.top = logits.sigmoid().topk(min(TOP_K, len(self.classes)))
+        self.novelty = torch.full((len(logits),), torch.nan)
+        self.answers = [list_cell(self._names(own >= 0)) for own in self.margins]
+        self.suggestions = [""] * len(logits) if self.labelled else list(self.answers)
+
+    def _own_influence(self, features: torch.Tensor) -> torch.Tensor:
+        """[images, labels]: how each logit would change had its image not been learnt."""
+        state = read_state(self.adapter)
+        held, _ = held_annotations(state.index, image_keys(self.examples), self.classes)
+        assert state.labels is not None
+        self.note = LEARNT if (held >= 0).any() else None
+        fitted = Regressions(state.labels, self.adapter.backbone.width, features)
+        slopes = self.adapter.head.weight.cpu().norm(dim=1) / fitted.weight.norm(dim=1)
+        return ((fitted.left_out(features, held.float()) - fitted.scores(features)) * slopes).nan_to_num(0.0) * (
+            held >= 0
+        )
+
+    def _names(self, mask: torch.Tensor) -> list[str]:
+        return [self.classes[column] for column in mask.nonzero().flatten().tolist()]
+
+    def _of_labels(self) -> tuple[dict[str, Any], dict[str, list[Block]]]:
+        doubts = torch.where(self.truth > 0, -self.margins, self.margins) * (self.truth >= 0)
+        worst, columns = doubts.max(dim=1)
+        errors = [index for index in worst.argsort(descending=True, stable=True).tolist() if worst[index] > 0]
+        blocks = defaultdict(list)
+        for index in errors:
+            self.suggestions[index] = self.answers[index]
+            verdict = "labelled, and not seen" if self.truth[index, columns[index]] else "seen, and not labelled"
+            blocks[f"{self.classes[columns[index]]}: {verdict}"].append(index)
+        largest = sorted(blocks.items(), key=lambda item: -len(item[1]))
+        return {"errors": list(map(self._record, errors))}, {"errors": [Block(*pair) for pair in largest]}
+
+    def _of_novelty(self) -> tuple[dict[str, Any], dict[str, list[Block]]]:
+        closeness = self.margins.abs().amin(dim=1)
+        uncertain = [index for index in closeness.argsort(stable=True).tolist() if closeness[index] < CLOSE_CALL]
+        return {"uncertain": list(map(self._record, uncertain))}, {"uncertain": _untitled(uncertain)}
+
+    def _card(self, index: int) -> dict[str, Any]:
+        """Pressing a label adds it to those of the image, or takes it away."""
+        card = super()._card(index)
+        shown = set(self.examples.annotations.shown(self.examples.rows[index]) if self.examples.annotations else ())
+        return card | {"toggled": {name: list_cell(sorted(shown ^ {name})) for name, _ in card["top"]}}
 
 
 def _untitled(rows: list[int]) -> list[Block]:

@@ -37,6 +37,7 @@ class RoundCheck(NHLoraCallback):
         """The images whose digests are `relabelled` are corrections, and are not doubted."""
         super().__init__()
         self.adapter, self.processor, self.task = adapter, processor, task
+        self.has_classes = not (task.unlabeled or task.train.annotations)  # whether each image has one label to check
         self.known = read_known(adapter).without(task.classes if task.replace else [])
         self.relabelled = relabelled
         self.features: dict[int, Tensor] = {}  # by the image's index
@@ -59,7 +60,7 @@ class RoundCheck(NHLoraCallback):
     def on_task_begin(self, *args: Any, **kwargs: Any) -> None:
         super().on_task_begin(*args, **kwargs)
         self._trains = self.lesson.trains
-        if self._trains and not self.task.unlabeled:
+        if self._trains and self.has_classes:
             numbers = {name: number for number, name in enumerate(self.task.classes)}
             labels = torch.tensor([numbers[name] for name in self.task.train.labels])
             unread = [index for index in balanced_sample(labels, SAMPLE_IMAGES).tolist() if index not in self.features]
@@ -82,7 +83,7 @@ class RoundCheck(NHLoraCallback):
 
     def findings(self) -> dict[str, Any]:
         """`suspects` and `at_risk`, which are also logged. Files are named here, and never in the adapter."""
-        if self.task.unlabeled or not self.features:
+        if not (self.has_classes and self.features):
             return {"suspects": self.dropped or [], "at_risk": []}
         examples = self.task.train.select(indices := sorted(self.features))
         scored = cross_validate(self.known, torch.stack([self.features[i] for i in indices]), examples.labels)

@@ -112,7 +112,8 @@ def _in_torch(live: Scorer, request: Route) -> Scorer:
 
 def _compile(live: Scorer, request: Route) -> Compiled:
     """Try each candidate, and keep the fastest that qualifies. A precision that the user named needs no check."""
-    adapter, config, probes = Adapter(live.model), model_config(live.processor), _probes(live)
+    adapter, probes = Adapter(live.model), _probes(live)
+    config = model_config(adapter, live.processor)
     has_gpu = torch.cuda.is_available() or torch.backends.mps.is_available()
     facts: dict[str, Any] = {"classes": live.classes, "config": config, "has_rates": live.has_rates, "has_gpu": has_gpu}
     exact, _ = _try(live, probes)

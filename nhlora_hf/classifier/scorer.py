@@ -29,6 +29,7 @@ class Scorer(RoutedModel):
         self.model, self.processor, self.route = model, processor, Route("torch", precision)
         self.classes, self.config = method_of(model).classes, processor.to_dict()
         self.rejection = Rejection(Adapter(model)) if is_nhlora(model) and self.classes else None
+        self.config |= self.rejection.settings() if self.rejection else {}
         self.can_reject, self.has_rates = bool(self.rejection), bool(self.rejection and self.rejection.scores)
 
     def prepare(self, image: Image.Image) -> np.ndarray:

@@ -28,11 +28,16 @@ def evaluate(options: argparse.Namespace) -> int:
         if report["split"]:
             say(f"split: {report['split']}")
         show_errors(report["errors"])
-        if len(classifier.classes) > 1:
+        if classifier.multi_label:
+            show_labels(report)
+        elif classifier.normal_class:
+            show_classes("By class", report)
+            show_anomaly(report["anomaly"])
+        elif len(classifier.classes) > 1:
             show_classes("By class", report)
         else:
             say(f"no accuracy: an adapter of one class gives that answer to all {report['images']} images")
-        if report["unknown_classes"]:
+        if report["unknown_classes"] and not classifier.normal_class:
             say(f"not scored, as the adapter does not know them: {shortlist(report['unknown_classes'])}")
         if "rejection" in report:
             show_rejection(report["rejection"])
@@ -61,6 +66,25 @@ def show_errors(errors: list[dict[str, Any]]) -> None:
         say(f"  {entry['path']}: {entry['label']}, taken for {entry['predicted']} ({percent(entry['score'])}%)")
     if len(errors) > MAX_ERRORS:
         say(f"  and {len(errors) - MAX_ERRORS} more, which --json lists and `nhlora review` shows")
+
+
+def show_labels(report: dict[str, Any]) -> None:
+    keys = ("average_precision", "precision", "recall", "f1")
+    rows = [[name, own["images"], *(percent(own[key]) for key in keys)] for name, own in report["classes"].items()]
+    table("By label", ["label", "images", "average precision %", "precision %", "recall %", "F1 %"], rows)
+    say(f"mAP: {percent(report['mean_average_precision'])}% on {report['images']} images")
+
+
+def show_anomaly(found: dict[str, Any]) -> None:
+    if found["good_images"]:
+        alarms = f"{percent(found['false_alarms'])}% of {found['good_images']} good images"
+        say(f"false alarms: {alarms}, where {percent(found['reject_rate'])}% were asked for")
+    if found["defect_images"]:
+        say(f"defects caught: {percent(found['defects_caught'])}% of {found['defect_images']} images")
+    if found["auroc"] is None:
+        say(f"no AUROC: that needs images of {found['normal_class']} and of defects")
+    else:
+        say(f"AUROC of anomaly: {percent(found['auroc'])}%")
 
 
 def show_rejection(found: dict[str, Any]) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from accelerate import PartialState
 
 from nhlora_hf.classifier.classifier import Classifier
-from nhlora_hf.cli.output import how_it_trained, say, show_classes
+from nhlora_hf.cli.output import how_it_trained, percent, say, show_classes
 from nhlora_hf.cli.parser import pairs
 from nhlora_hf.cli.settings import ColumnKeys, DryRun, ModelKeys, Settings
 from nhlora_hf.distributed import is_launched
@@ -21,6 +21,8 @@ from nhlora_hf.trainer.arguments import ContinualArguments
 @dataclass
 class LearnKeys(DryRun):
     adapter: str | None = None
+    multi_label: bool = False
+    normal: str | None = None
     replace: bool = False
     unlabeled: bool = False
     hold_back: bool = True
@@ -62,11 +64,14 @@ def learn(options: argparse.Namespace) -> None:
     if entry.get("held_back"):
         show_classes("On images held back from training, which were learnt afterwards", entry["held_back"])
     checked = (entry.get("held_back") or {}).get("classes", {})
-    if unchecked := [name for name in entry["classes"] if name not in checked]:
+    if precisions := entry.get("average_precisions"):
+        listed = shortlist([f"{name} {percent(own)}%" for name, own in precisions.items()])
+        say(f"average precision, with each image left out in turn: {listed}")
+    elif unchecked := [name for name in entry["classes"] if name not in (*checked, classifier.normal_class)]:
         say(f"not checked, as no image was held back: {shortlist(unchecked)}")
     if keys.unlabeled:
         say("nothing could be checked without labels: use `evaluate --against` on a few labelled images")
-    elif untested := len(set(classifier.classes) - set(entry["classes"])):
+    elif not classifier.multi_label and (untested := len(set(classifier.classes) - set(entry["classes"]))):
         gate = f"nhlora evaluate {training['output_dir']} CHECKS --against {keys.adapter}"
         why = "rehearsed images are no fair test" if keys.rehearse else "no image of them is kept"
         say(f"old classes were not tested ({untested}), as {why}. To test them: {gate}")

@@ -77,7 +77,7 @@ def main(argv: list[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")
     options = _parse(sys.argv[1:] if argv is None else argv)
     run = resolve_name(options.run)
-    if options.command not in ("predict", "serve"):  # which need none of them for a compiled model
+    if options.command not in ("predict", "serve", "studio"):  # which may never import them
         quieten_libraries()
     logger, handler = logging.getLogger("nhlora_hf"), _PlainLines()
     logger.addHandler(handler)

@@ -101,6 +101,7 @@ def make_parser() -> argparse.ArgumentParser:
     sub.add_argument(
         "--only", nargs="+", metavar="CLASS", help="answer only with these classes; put it after the paths"
     )
+    sub.add_argument("--heat_maps", type=_path, metavar="DIR", help="save a heat map of each image in this new folder")
     sub.add_argument("--csv", action="store_true", help="print a table, with a header")
     sub.add_argument("--image_column", help="needed when more than one column of a sheet or table fits")
     skipping(sub)
@@ -197,6 +198,15 @@ def make_parser() -> argparse.ArgumentParser:
     ]:
         sub.add_argument(f"--{flag}", type=kind, default=default, metavar="N", help=f"{text} ({default})")
 
+    sub = command("studio:studio", "teach, correct and compare models in the browser")
+    sub.add_argument("folder", type=_path, help="the project; it is made if it does not exist")
+    sub.add_argument("--port", type=int, default=8000, help="0 takes a free one (%(default)s)")
+    sub.add_argument("--no_browser", action="store_true", help="only print the address")
+    sub.add_argument(
+        "--base_model", default=DEFAULT_BASE, help="for a first version: a folder or a Hub id (%(default)s)"
+    )
+    sub.add_argument("--image_size", type=int, help="for a first version: the side that photos are resized to")
+
     sub = command("push:push", "publish a commit and a tag for each task")
     sub.add_argument("source", type=expand_home, help="an adapter, a run folder or an exported folder")
     sub.add_argument("repo", help="user/repo")
@@ -214,6 +224,8 @@ LEARN = """\
 the round:
   --output_dir DIR         a new or empty folder for the adapter; only a dry run needs none
   --adapter A              learn on from this folder, user/repo or user/repo@task-003
+  --multi_label            an image may have any number of labels
+  --normal CLASS           this class holds good images; predict then flags those that are unlike them
   --replace                classes that return first forget what they were taught
   --unlabeled              adapt the adapter's classes to these images, and read no label
   --rehearse DATA          old images that you still have, to train on too; none is stored

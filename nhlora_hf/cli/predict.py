@@ -4,6 +4,8 @@ import argparse
 import json
 import logging
 import sys
+from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
@@ -11,7 +13,7 @@ from tqdm import tqdm
 from nhlora_hf.classifier.predicting import outcomes, parameters_for
 from nhlora_hf.cli.main import quieten_libraries
 from nhlora_hf.cli.output import percent, say, say_csv, say_json
-from nhlora_hf.data.images import decode_all, report_unreadable
+from nhlora_hf.data.images import Source, decode_all, report_unreadable
 from nhlora_hf.data.sources import list_images
 from nhlora_hf.distributed import interleave, join_launched_processes, local_rank, rank, world_size
 from nhlora_hf.errors import NHLoraError, require, shortlist
@@ -66,8 +68,9 @@ def predict(options: argparse.Namespace) -> None:
     images, places = list_images(options.paths, options.image_column), shortlist(list(map(str, options.paths)))
     require(images, f"no images in {places}")
     join_launched_processes()
-    request = requested_route(options)
-    model = load_model(for_every_host(options.adapter), options.base_model, request, len(images))
+    request, adapter = requested_route(options), for_every_host(options.adapter)
+    draw = _heat_maps(adapter, options) if options.heat_maps and rank() == 0 else None
+    model = load_model(adapter, options.base_model, request, len(images))
     parameters = parameters_for(
         model, **{key: getattr(options, key) for key in ("top_k", "reject", "reject_rate", "only")}
     )
@@ -83,12 +86,29 @@ def predict(options: argparse.Namespace) -> None:
                     report_unreadable([str(line), *map(str, others)], options.skip_unreadable)
             else:
                 if rank() == 0:
+                    line |= {"heat_map": draw(index, *images[index])} if draw else {}
                     _show({"path": images.name(index)} | line, options, first=not scored)
                 scored += 1
             bar.update()
     require(scored, f"nothing was scored, as no image in {places} is readable")
     if "auto" in request and rank() == 0:
         logger.warning("backend: %s", model.route)
+
+
+def _heat_maps(adapter: str, options: argparse.Namespace) -> Callable[[int, str, Source], str]:
+    """What saves an image's heat map, and gives its path. The number keeps images of one name apart."""
+    from nhlora_hf.storage.delivery import require_writable
+
+    require_writable(options.heat_maps)
+    classifier = load_classifier(adapter, options.base_model, Route("torch", "float32"))
+    options.heat_maps.mkdir(parents=True, exist_ok=True)
+
+    def draw(index: int, name: str, source: Source) -> str:
+        path = options.heat_maps / f"{index + 1:04d}-{Path(name).stem:.50}.jpg"
+        classifier.heat_map(source).save(path, quality=90, comment=b"")
+        return str(path)
+
+    return draw
 
 
 def _bar(total: int) -> tqdm:

@@ -30,6 +30,7 @@ IMAGE_TITLES = (
     "imageid imgid url imageurl",
     "id",
 )
+SEVERAL = ", unless you start an adapter with `nhlora learn --multi_label`"
 NOT_LABELS = {"predicted", "prediction", "pred", "suggested", "score", "confidence", "source", "by", "date", "time"}
 
 
@@ -92,6 +93,7 @@ def value_names(values: Sequence[Any], what: str) -> tuple[list[str], list[str]]
             found = "several labels: " if isinstance(value, list | tuple) and value else ""
             raise NHLoraError(
                 f"{what} must hold one name or whole number for each image, but row {row} has {found}{value!r:.60}"
+                + (SEVERAL if found else "")
             )
     order = sorted(set(plain), key=lambda value: (isinstance(value, str), value))
     return list(map(class_name, plain)), list(dict.fromkeys(map(class_name, order)))
@@ -107,7 +109,9 @@ def column_values(dataset: datasets.Dataset, column: str) -> tuple[list[str], li
     values = dataset.with_format("arrow")[column].to_pylist()
     if is_list:
         several = sum(len(value or ()) > 1 for value in values)
-        require(not several, f"{several:,} rows have several labels in {column!r}, and an image can have only one")
+        require(
+            not several, f"{several:,} rows have several labels in {column!r}, and an image can have only one{SEVERAL}"
+        )
         values = [value[0] if value else None for value in values]
     named = isinstance(feature, datasets.ClassLabel)
     distinct, missing = set(values), {None, "", -1} if named else {None, ""}

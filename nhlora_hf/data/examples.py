@@ -10,8 +10,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 from PIL import Image
 
+from nhlora_hf.data.annotations import Annotations
 from nhlora_hf.data.columns import (
     ImageColumn,
     SpooledColumn,
@@ -25,7 +27,7 @@ from nhlora_hf.data.images import open_image, pixel_digests
 from nhlora_hf.data.lazy import datasets
 from nhlora_hf.data.sequences import Joined, Spool
 from nhlora_hf.data.tree import File
-from nhlora_hf.errors import require, require_known
+from nhlora_hf.errors import NHLoraError, require, require_known
 
 UNLABELED = "(none)"
 
@@ -54,6 +56,7 @@ class Examples:
     known_digests: Mapping[int, bytes] = field(default_factory=dict, repr=False, compare=False)  # by row
     format: str | None = field(default=None, compare=False)  # the reader's name, or None for data in memory
     left_out: Mapping[str, int] = field(default_factory=dict, compare=False)  # how much each rule left out
+    annotations: Annotations | None = field(default=None, compare=False)  # by row. The `labels` are then all UNLABELED
 
     @classmethod
     def of(
@@ -125,6 +128,26 @@ class Examples:
         """Whether the images are from a stream or a large table, and are kept on disk."""
         return isinstance(self.sources, SpooledColumn) or isinstance(getattr(self.sources, "images", None), Spool)
 
+    def annotated(self) -> Annotations:
+        """The several labels of each example, and no label that none of them is annotated for."""
+        if self.annotations is None:
+            raise NHLoraError("a multi-label adapter learns through `Classifier.learn`, which reads several labels")
+        values = self.annotations.values[self.rows]
+        is_used = (values >= 0).any(axis=0)
+        return Annotations([self.annotations.names[column] for column in np.flatnonzero(is_used)], values[:, is_used])
+
+    def with_annotations(self, given: Annotations) -> Self:
+        """`given` has a row for each example. Those that are annotated for no label are left out."""
+        values = np.zeros((max(self.rows, default=-1) + 1, len(given.names)), np.int8)
+        values[self.rows] = given.values
+        kept = np.flatnonzero((given.values >= 0).any(axis=1))
+        return replace(self, annotations=Annotations(given.names, values)).select(kept.tolist())
+
+    @property
+    def label_names(self) -> list[str]:
+        """`classes`, or the labels that several of may be on an image."""
+        return self.classes if self.annotations is None else self.annotated().names
+
     def image(self, index: int, least_side: int | None = None) -> Image.Image:
         image = self._unread(self.rows[index])
         return open_image(image.source() if isinstance(image, File) else image, self._name(image, index), least_side)
@@ -140,7 +163,7 @@ class Examples:
     def _name(self, image: Any, index: int) -> str:
         if isinstance(image, File | str | Path):
             return str(image.path if isinstance(image, File) else image)
-        return f"row {self.rows[index]}, of class {self.labels[index]}"
+        return f"row {self.rows[index]}" + ("" if self.annotations else f", of class {self.labels[index]}")
 
     def _unread(self, row: int) -> Any:
         return self.sources.images[row] if isinstance(self.sources, Listed) else self.sources[row]
@@ -221,6 +244,8 @@ class Examples:
         digest = hashlib.sha256()
         for index, label in enumerate(self.labels):
             digest.update(hashlib.sha256(self._content(index)).digest() + label.encode())
+        if self.annotations:
+            digest.update(repr(self.label_names).encode() + self.annotated().values.tobytes())
         return digest.hexdigest()[:16]
 
     def _content(self, index: int) -> bytes:

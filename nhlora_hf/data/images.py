@@ -5,6 +5,7 @@ import hashlib
 import io
 import logging
 import os
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -127,13 +128,23 @@ def pixel_digests(read: Callable[[int], Image.Image], count: int, skip_unreadabl
 
     def attempt(position: int) -> bytes | NHLoraError:
         try:
-            return _digest(read(position))
+            return pixel_digest(read(position))
         except NHLoraError as error:
             return error
 
     outcomes = list(in_threads(attempt, range(count)))
     report_unreadable([str(outcome) for outcome in outcomes if isinstance(outcome, NHLoraError)], skip_unreadable)
     return {position: outcome for position, outcome in enumerate(outcomes) if isinstance(outcome, bytes)}
+
+
+def image_key(digest: bytes) -> int:
+    """The 64 bits of an image's digest by which an adapter knows it."""
+    return int.from_bytes(hashlib.sha256(digest).digest()[:8], "little", signed=True)
+
+
+def label_key(name: str) -> int:
+    """Likewise for a class's name. Unlike a row of the head, it outlives its class."""
+    return zlib.crc32(name.encode(errors="replace")) >> 1
 
 
 def decode_all(images: Iterable[tuple[str, Source]]) -> Iterator[NHLoraError | None]:
@@ -160,7 +171,7 @@ def report_unreadable(problems: list[str], skip_unreadable: bool) -> None:
         logger.warning("skipped: %s", problem)
 
 
-def _digest(image: Image.Image) -> bytes:
+def pixel_digest(image: Image.Image) -> bytes:
     """Stored runs are ordered by the digest of 8 bits, so that comes first. The rest covers what those bits lose."""
     decoded = kept(image)
     parts = [to_rgb(Decoded(image), {"bit_depth": 16}).tobytes()]

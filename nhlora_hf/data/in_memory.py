@@ -1,11 +1,13 @@
 """Images and labels as Python programs hold them: arrays, lists, dicts and streams."""
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os import PathLike
 from typing import Any
 
 from PIL import Image
 
+from nhlora_hf.data.annotations import Annotations, column_annotations, dataset_annotations
 from nhlora_hf.data.columns import (
     IMAGE_TITLES,
     LABEL_TITLES,
@@ -25,6 +27,7 @@ from nhlora_hf.errors import NHLoraError, require, require_known
 
 MAX_STREAMED_ROWS = 10_000_000  # so that a stream without an end cannot fill the disk unnoticed
 FORMS = "a path, a Dataset, (images, labels), a list of (image, label) pairs, or a dict from class names to images"
+logger = logging.getLogger(__name__)
 
 
 def has_splits(data: Any) -> bool:
@@ -43,6 +46,10 @@ def examples_in_memory(data: Any, reading: LoadOptions) -> Examples:
     if isinstance(data, datasets.Dataset | SpooledColumn):
         if reading.unlabeled:
             return Examples.unlabeled(data, reading.image_column)
+        if reading.multi_label:
+            examples = Examples.unlabeled(data, reading.image_column)
+            table: Any = examples.sources
+            return _annotated(examples, dataset_annotations(table.dataset, reading.label_column, [table.column]))
         return Examples.of(data, reading.image_column, reading.label_column, [*filter(None, [reading.task_column])])
     columns = _columns(data, reading)
     require(any(map(len, columns.values())), "the data holds no images")
@@ -50,9 +57,25 @@ def examples_in_memory(data: Any, reading: LoadOptions) -> Examples:
     others = {name: values for name, values in columns.items() if name != image_column and name not in fitting}
     cells = columns[image_column]
     images = Listed(cells if isinstance(cells, Spool) else [as_source(image) for image in cells], others)
+    if reading.multi_label and not reading.unlabeled:
+        annotations = column_annotations(others, reading.label_column)
+        require(
+            len(annotations.values) == len(images),
+            f"there are {len(images):,} images, but {len(annotations.values):,} rows of labels",
+        )
+        return _annotated(
+            Examples(images, list(range(len(images))), [UNLABELED] * len(images), [UNLABELED]), annotations
+        )
     labels, order = ([UNLABELED] * len(images), [UNLABELED]) if reading.unlabeled else _labels(others, reading)
     require(len(labels) == len(images), f"there are {len(images):,} images, but {len(labels):,} labels")
     return Examples(images, list(range(len(images))), labels, order)
+
+
+def _annotated(examples: Examples, annotations: Annotations) -> Examples:
+    kept = examples.with_annotations(annotations)
+    if len(kept) < len(examples):
+        logger.warning("left out rows that have no label (%s)", f"{len(examples) - len(kept):,}")
+    return kept
 
 
 def streamed_images(stream: Any, image_column: str | None) -> Iterator[Any]:
@@ -147,9 +170,12 @@ def _dict_columns(data: Mapping[Any, Any], reading: LoadOptions) -> dict[str, Se
 def _with_class_names(columns: dict[str, Sequence[Any]], features: Any) -> dict[str, Sequence[Any]]:
     """A stream gives class labels as numbers, and -1 for none."""
     for name in columns:
-        if isinstance(features, Mapping) and isinstance(features.get(name), datasets.ClassLabel):
-            names = dict(enumerate(features[name].names))
+        feature: Any = features.get(name) if isinstance(features, Mapping) else None
+        if isinstance(feature, datasets.ClassLabel):
+            names = dict(enumerate(feature.names))
             columns[name] = [None if value is None else names.get(int(value)) for value in columns[name]]
+        elif isinstance(getattr(feature, "feature", None), datasets.ClassLabel):
+            columns[name] = [None if cell is None else feature.feature.int2str(cell) for cell in columns[name]]
     return columns
 
 

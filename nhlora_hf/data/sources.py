@@ -130,6 +130,7 @@ def load_examples(
     scored_as: Collection[str] | None = None,
     format: str | None = None,
     known: Collection[str] = (),
+    multi_label: bool = False,
 ) -> Examples:
     """One split, with every image known to be readable, in an order that depends only on the classes and the pixels.
 
@@ -144,9 +145,10 @@ def load_examples(
         first_round: No class is known yet, so a lone folder of subfolders is a wrapper and not one new class.
         scored_as: The classes that the images are to be scored against. A lone folder of another name is a wrapper.
         known: The classes that the adapter has learnt. A folder of such a name is that class.
+        multi_label: Read any number of labels for each image.
     """
     reading = LoadOptions(image_column, label_column, skip_unreadable, unlabeled, first_round, scored_as)
-    reading = replace(reading, format=format, known=known)
+    reading = replace(reading, format=format, known=known, multi_label=multi_label)
     return Splits(data, reading).first(splits).canonical(skip_unreadable)
 
 

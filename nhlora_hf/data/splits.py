@@ -36,6 +36,7 @@ class LoadOptions:
     format: str | None = None
     known: Collection[str] = ()
     max_images: int | None = None  # more image files than this are refused before any is decoded
+    multi_label: bool = False
 
     @property
     def known_classes(self) -> frozenset[str]:

@@ -84,7 +84,7 @@ class Task:
     @property
     def classes(self) -> list[str]:
         """The classes that it teaches."""
-        return [] if self.unlabeled else self.train.classes
+        return [] if self.unlabeled else self.train.label_names
 
 
 def with_rehearsal(stream: list[Task], per_class: int) -> list[Task]:

@@ -152,7 +152,7 @@ class Folder:
     def _on_disk(self) -> "Iterator[File | Folder]":
         require(len(self.above) <= MAX_DEPTH, f"{self.path} lies past the limit of {MAX_DEPTH} folders deep")
         above = (*self.above, self.path.resolve())
-        for path in filter(lambda path: _is_shown(path.name), self.path.iterdir()):
+        for path in filter(lambda path: is_shown(path.name), self.path.iterdir()):
             if not path.is_dir():
                 yield File(path)
             elif path.is_symlink() and any(real.is_relative_to(path.resolve()) for real in above):
@@ -164,7 +164,7 @@ class Folder:
     def _in_archive(self) -> "Iterator[File | Folder]":
         below = defaultdict(list)
         for parts, member in self.members:
-            if not parts or not _is_shown(parts[0]):
+            if not parts or not is_shown(parts[0]):
                 continue
             if len(parts) == 1 and not member.filename.endswith(("/", "\\")):
                 yield File(self.path / parts[0], self.archive, member)
@@ -180,7 +180,7 @@ class Folder:
         return any(os.path.exists(f"{self.path}/{mark}") for mark in marks)  # noqa: PTH110 (never raises)
 
 
-def _is_shown(name: str) -> bool:
+def is_shown(name: str) -> bool:
     return not name.startswith((".", "~$")) and name.lower() not in SYSTEM_FILES
 
 

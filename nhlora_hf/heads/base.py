@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -68,6 +68,7 @@ class Head(nn.Module):
         self.register_buffer("thresholds", torch.zeros(rows))
         self.members: Tensor | None = None
         self.queries = nn.ModuleList()
+        self.normal: Any = None  # the `PatchGaussians` of an adapter that has a normal class
 
     @property
     def query_slots(self) -> list[QuerySlot]:

@@ -77,13 +77,13 @@ class Pooling:
 
     def pool_frozen(self, backbone: Backbone, states: Sequence[Tensor], height: int) -> list[Tensor]:
         """[B, vectors, d] in float32 for each of the `frozen` depths, from the hidden states [B, T, d] there."""
-        return self._pool(_normalised(backbone, states, height), GROUPS[len(self.adapted) :])
+        return self._pool(patch_grids(backbone, states, height), GROUPS[len(self.adapted) :])
 
     def pool_adapted(self, backbone: Backbone, states: Sequence[Tensor], height: int) -> list[Tensor]:
         """Likewise for the `adapted` depths. Further, shallower `states` may follow, and count towards the salience."""
         if not self.adapted:
             return []
-        return self._pool(_normalised(backbone, states, height), GROUPS[: len(self.adapted)])
+        return self._pool(patch_grids(backbone, states, height), GROUPS[: len(self.adapted)])
 
     def _counts(self) -> list[int]:
         if self.kind == "salient":
@@ -125,7 +125,7 @@ def pooled_groups(kind: str | int) -> tuple[str, ...]:
 
 def query_inputs(backbone: Backbone, states: Sequence[Tensor], height: int) -> Tensor:
     """[B, patches, d + 2]: each patch's mean token over the two deepest `states`, its salience, and its closeness."""
-    grids = _normalised(backbone, states, height)
+    grids = patch_grids(backbone, states, height)
     tokens = torch.stack(grids[:2]).mean(dim=0).flatten(1, 2)
     salience = _salience(grids)
     return torch.cat([tokens, torch.stack([salience, _closeness(grids[0], WIDE).expand_as(salience)], dim=2)], dim=2)
@@ -145,7 +145,7 @@ def run_blocks(backbone: Backbone, pixel_values: Tensor, depths: Iterable[int]) 
     return states
 
 
-def _normalised(backbone: Backbone, states: Sequence[Tensor], height: int) -> list[Tensor]:
+def patch_grids(backbone: Backbone, states: Sequence[Tensor], height: int) -> list[Tensor]:
     """[B, rows, columns, d] each, for images that are `height` pixels high."""
     return [F.layer_norm(backbone.patches(tokens, height).float(), (backbone.width,)) for tokens in states]
 

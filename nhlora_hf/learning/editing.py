@@ -11,13 +11,17 @@ from torch import Tensor
 from nhlora_hf.data.columns import class_name
 from nhlora_hf.data.streams import Task
 from nhlora_hf.errors import require, require_known
+from nhlora_hf.heads.anomaly import NormalStatistics
 from nhlora_hf.heads.calibration import calibrate
+from nhlora_hf.heads.multi_label import fit_labels
 from nhlora_hf.learning.feature_cache import FeatureCache
 from nhlora_hf.learning.interface import log_entry
 from nhlora_hf.learning.query_slots import fit_query_slots
 from nhlora_hf.learning.sensing import encode_sample
 from nhlora_hf.learning.state import LearningState, commit_state, read_state
 from nhlora_hf.tuner.adapter import Adapter
+
+MIN_GOOD_IMAGES = 8
 
 
 def edit_classes(adapter: Adapter, rename: dict[str, str], merge: dict[str, str], retire: list[str]) -> None:
@@ -29,6 +33,14 @@ def edit_classes(adapter: Adapter, rename: dict[str, str], merge: dict[str, str]
     for name in [*rename, *merge.values()]:
         require(name not in gone, f"class {name!r} is merged away or retired, so it cannot also stay")
     require(not set(merge) & set(retire), "a class cannot be both merged and retired")
+    require(
+        not (merge and config.multi_label),
+        "labels cannot be merged, as the sums do not say which images have both; retire one, and relabel its images",
+    )
+    require(
+        config.normal_class not in {*gone, *merge.values()},
+        f"{config.normal_class!r} is the normal class, so it cannot be retired or merged; relabel images instead",
+    )
     kept = [name for name in config.classes if name not in gone]
     names = [rename.get(name, name) for name in kept]
     require(kept, "at least one class must remain")
@@ -39,6 +51,7 @@ def edit_classes(adapter: Adapter, rename: dict[str, str], merge: dict[str, str]
     state, ids = read_state(adapter), dict(zip(config.classes, config.class_ids, strict=True))
     owners = {row: merge.get(name, name) for row, name in enumerate(config.row_names) if name not in retire}
     config.classes, config.class_ids = names, [ids[name] for name in kept]
+    config.normal_class = config.normal_class and rename.get(config.normal_class, config.normal_class)
     keep_rows(adapter, state, {row: rename.get(name, name) for row, name in owners.items()})
     state.index.rename(rename | {name: rename.get(target, target) for name, target in merge.items()})
     if retire:
@@ -48,8 +61,28 @@ def edit_classes(adapter: Adapter, rename: dict[str, str], merge: dict[str, str]
 
 def refit_head(adapter: Adapter, state: LearningState) -> None:
     """Fit the head and its query slots to statistics that have changed without new images."""
+    if state.labels:
+        state.statistics.counts = state.labels.counts[:, 1].to(adapter.device)
+        fit_labels(adapter.head, state.labels)
+        return
     calibrate(adapter.head, state.statistics, state.confidence)
     fit_query_slots(adapter, state)
+    fit_normal_class(adapter, state)
+
+
+def fit_normal_class(adapter: Adapter, state: LearningState) -> None:
+    if state.normal:
+        name = adapter.config.normal_class
+        images = sum(
+            count
+            for row, count in zip(adapter.config.row_names, state.statistics.counts.tolist(), strict=True)
+            if row == name
+        )
+        require(
+            images >= MIN_GOOD_IMAGES and (state.normal.scores > 0).any(),
+            f"the normal class {name!r} needs at least {MIN_GOOD_IMAGES} different images, and would have {images:.0f}",
+        )
+        adapter.head.normal.fit(state.normal)
 
 
 def commit_change(adapter: Adapter, state: LearningState, what: str, fields: dict[str, Any]) -> None:
@@ -71,6 +104,8 @@ def admit_classes(adapter: Adapter, state: LearningState, task: Task, cache: Fea
     rows = assign_rows(adapter, cache)
     if task.replace:
         state.change_classes(lambda own: own.index_fill(0, rows, 0))
+        if adapter.config.normal_class in taught:
+            state.normal = NormalStatistics.empty(adapter.backbone.width)
         state.index.mark_gone(torch.isin(state.index.rows, rows.cpu().int()), len(state.log))
     return rows
 

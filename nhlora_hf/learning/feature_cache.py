@@ -1,6 +1,6 @@
 """`FeatureCache`: a task's images as the hidden states that leave the frozen blocks, computed once if they fit."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -19,6 +19,10 @@ from nhlora_hf.data.threads import in_threads
 from nhlora_hf.distributed import host_rank, on_each_host, rank, sum_over_processes, world_size
 from nhlora_hf.heads.features import Batch
 from nhlora_hf.learning.disk_cache import GIGABYTE, DiskCache, StateFile
+
+DELAY_SECONDS = 10  # before a pass shows its bar
+PassDisplay = Callable[[Sequence[Tensor], str], Iterable[Tensor]]  # from a pass's batches and its name
+_DISPLAY: ContextVar[PassDisplay | None] = ContextVar("display", default=None)
 
 
 def balanced_sample(labels: Tensor, size: int) -> Tensor:
@@ -151,21 +155,19 @@ class FeatureCache:
             yield indices, tokens
 
 
-# A progress bar for a pass over a task's images. It appears only if a trainer asks, and the pass is slow.
-
-
-DELAY_SECONDS = 10
-_SHOWN = ContextVar("shown", default=False)
-
-
 @contextmanager
-def showing_passes(shown: bool) -> Iterator[None]:
-    token = _SHOWN.set(shown)
+def showing_passes(show: PassDisplay | None) -> Iterator[None]:
+    """Within it, each pass over a task's images goes through `show`, unless that is None."""
+    token = _DISPLAY.set(show or _DISPLAY.get())
     try:
         yield
     finally:
-        _SHOWN.reset(token)
+        _DISPLAY.reset(token)
+
+
+def slow_pass_bar(batches: Sequence[Tensor], name: str) -> Iterable[Tensor]:
+    return tqdm(batches, desc=name, unit="batch", delay=DELAY_SECONDS, leave=False)
 
 
 def with_bar(batches: Sequence[Tensor], name: str) -> Iterable[Tensor]:
-    return tqdm(batches, desc=name, unit="batch", delay=DELAY_SECONDS, leave=False) if _SHOWN.get() else batches
+    return show(batches, name) if (show := _DISPLAY.get()) else batches

@@ -11,6 +11,7 @@ from nhlora_hf.errors import NHLoraError, require, shortlist
 from nhlora_hf.heads.statistics import ClassStatistics
 from nhlora_hf.learning.editing import commit_change, refit_head
 from nhlora_hf.learning.index import image_keys
+from nhlora_hf.learning.multi_label import mark_labels_removed, withdraw_labels
 from nhlora_hf.learning.query_slots import keep_query_slots
 from nhlora_hf.learning.removal import Reader, drop_empty_rows, mark_removed, training_images, training_since, withdraw
 from nhlora_hf.learning.state import LearningState, read_state
@@ -26,6 +27,7 @@ class Version:
     name: str
     state: LearningState
     queries: list[Tensor]  # of its query slots
+    class_ids: list[int]
 
     def slot_statistics(self, query: Tensor) -> ClassStatistics | None:
         return next(
@@ -53,14 +55,17 @@ class Forgotten:
 def forget_images(adapter: Adapter, examples: Examples, read: Reader) -> Forgotten:
     """Take out those of the images that were learnt, from whichever class holds them."""
     state = read_state(adapter)
-    entries = (state.index.live & torch.isin(state.index.digests, image_keys(examples))).nonzero().flatten()
+    keys = image_keys(examples)
+    entries = state.index.holding(keys)
     require(len(entries), f"the adapter holds none of these {len(examples)} images{_without_digests(state)}")
-    absent = (state.index.find(image_keys(examples)) < 0).nonzero().flatten().tolist()
+    absent = (state.index.find(keys) < 0).nonzero().flatten().tolist()
     if absent:
         names = shortlist([examples.name(index) for index in absent], 5)
         logger.warning(
             "the adapter does not hold %d of these images: %s%s", len(absent), names, _without_digests(state)
         )
+    if state.labels:
+        return _finish(adapter, state, entries, withdraw_labels(adapter, state, entries, examples, read), [])
     queries = _training_tasks(adapter, state, entries)
     return _finish(adapter, state, entries, withdraw(adapter, state, examples, read), queries)
 
@@ -71,13 +76,15 @@ def forget_version(
     """Take out the images that `version` added to its `parent`. `examples` are those images, if they are at hand."""
     state, entry, theirs = read_state(adapter), version.state.log[-1], version.state.index
     index, position = state.index, len(version.state.log) - 1
+    if state.labels:
+        return _forget_annotations(adapter, state, version, parent, examples, read)
     is_added = theirs.tasks == position
     moved = is_added & torch.isin(theirs.digests, theirs.digests[theirs.gone == position])
     added = theirs[is_added & ~moved]
     unindexed = entry["images"] and not (entry.get("indexed") or entry.get("unlabeled") or "combined" in entry)
     cause = "kept no digests of its images, so they cannot be taken out" if unindexed else "added no image to a class"
     require(len(added), f"{version.name} {cause}")
-    entries = (index.live & torch.isin(index.digests, added.digests)).nonzero().flatten()
+    entries = index.holding(added.digests)
     require(len(entries), f"the images that {version.name} added have been taken out already")
     if moved.any() and not entry.get("replace"):
         logger.warning("%s also relabelled %d images, which keep their new labels", version.name, int(moved.sum()))
@@ -114,6 +121,10 @@ def forget_version(
     has_own_scatter = parent is None or entry["head_only"] is not None
     before = parent.state.statistics if parent else None
     _subtract(state.statistics, version.state.statistics, before, pairs, has_own_scatter)
+    if state.normal and version.state.normal:
+        state.normal.add(version.state.normal, -1)
+    if state.normal and parent and parent.state.normal:
+        state.normal.add(parent.state.normal)
     kept = []
     for number, slot in enumerate(adapter.head.query_slots):
         holds_them, after = bool(index.in_slot(number)[entries].any()), version.slot_statistics(slot.query)
@@ -127,9 +138,38 @@ def forget_version(
     return _finish(adapter, state, entries, mark_removed(adapter, state, entries), queries)
 
 
+def _forget_annotations(
+    adapter: Adapter,
+    state: LearningState,
+    version: Version,
+    parent: Version | None,
+    examples: Examples | None,
+    read: Reader,
+) -> Forgotten:
+    """`forget_version` for several labels. An image keeps what other versions said of its other labels."""
+    index, theirs, position = state.index, version.state.index, len(version.state.log) - 1
+    task = [entry["fingerprint"] for entry in state.log].index(version.state.log[-1]["fingerprint"])
+    entries = (index.live & (index.tasks == task)).nonzero().flatten()
+    require(len(entries), f"{version.name} added no annotation that the adapter still holds")
+    if examples is not None:
+        missing = len(index.digests[entries][~torch.isin(index.digests[entries], image_keys(examples))].unique())
+        require(not missing, f"the data lacks {missing} of the images that {version.name} added; give all of them")
+        return _finish(adapter, state, entries, withdraw_labels(adapter, state, entries, examples, read), [])
+    require(
+        len(entries) == (theirs.tasks == position).sum() and not (theirs.gone == position).any(),
+        f"what {version.name} added cannot be told from the two versions alone, because labels were corrected in it or "
+        "since. Give its images too, as in `nhlora forget A DATA --version V`",
+    )
+    places = {class_id: row for row, class_id in enumerate(adapter.config.class_ids)}
+    for own, times in [(version, -1), (parent, 1)]:
+        if own and own.state.labels and state.labels:
+            state.labels.add(own.state.labels, torch.tensor([places.get(each, -1) for each in own.class_ids]), times)
+    return _finish(adapter, state, entries, mark_labels_removed(adapter, state, entries), [])
+
+
 def _without_digests(state: LearningState) -> str:
     """The end of a message, if some learnt images cannot be recognised."""
-    count = round(float(state.statistics.counts.sum())) - int(state.index.live.sum())
+    count = 0 if state.labels else round(float(state.statistics.counts.sum())) - int(state.index.live.sum())
     return f". It has no digests of {count} of its images, which therefore cannot be found" if count else ""
 
 

@@ -4,8 +4,6 @@ An image that is forgotten, relabelled or retired keeps its entry, marked as gon
 folder does not undo the correction.
 """
 
-import hashlib
-import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Self
@@ -15,6 +13,7 @@ from torch import Tensor
 
 from nhlora_hf.data.collated import CollatedExamples
 from nhlora_hf.data.examples import Examples
+from nhlora_hf.data.images import image_key, label_key
 
 PREFIX = "index."
 LIVE = -1  # in `gone`
@@ -24,13 +23,17 @@ KINDS = {"digests": torch.int64, "slots": torch.int16}  # the other columns are 
 def image_keys(examples: Examples) -> Tensor:
     """[images]: 64 bits of each image's digest. Empty for finished pixel values, which a transform may have varied."""
     digests = [] if isinstance(examples, CollatedExamples) else examples.digests()
-    keys = [int.from_bytes(hashlib.sha256(digest).digest()[:8], "little", signed=True) for digest in digests]
-    return torch.tensor(keys, dtype=torch.int64)
+    return torch.tensor(list(map(image_key, digests)), dtype=torch.int64)
+
+
+def images_with_keys(examples: Examples, keys: Tensor) -> Examples:
+    """The image for each of `keys`, all of which `examples` must hold."""
+    places = {key: place for place, key in enumerate(image_keys(examples).tolist())}
+    return examples.select(places[key] for key in keys.tolist())
 
 
 def label_keys(names: Iterable[str]) -> Tensor:
-    """A hash of each class name. Unlike a row of the head, it outlives its class."""
-    return torch.tensor([zlib.crc32(name.encode(errors="replace")) >> 1 for name in names], dtype=torch.int32)
+    return torch.tensor(list(map(label_key, names)), dtype=torch.int32)
 
 
 @dataclass
@@ -43,7 +46,8 @@ class ImageIndex:
         rows: The image's row in the head, or -1 once it is gone.
         tasks: The position in the log of the task that learnt it.
         gone: The position of the task that took it out again, or `LIVE`.
-        slots: Bit i is set if the statistics of query slot i hold it.
+        slots: Bit i is set if the statistics of query slot i hold it. In a multi-label adapter, which has an entry for
+            each label that an image is annotated for, it is 1 if the image shows the label.
     """
 
     digests: Tensor
@@ -107,6 +111,10 @@ class ImageIndex:
         ordered, order = self.digests[entries].sort(stable=True)
         places = (torch.searchsorted(ordered, digests, right=True) - 1).clamp_min(0)
         return torch.where(ordered[places] == digests, entries[order[places]], -1)
+
+    def holding(self, digests: Tensor) -> Tensor:
+        """The live entries of these images."""
+        return (self.live & torch.isin(self.digests, digests)).nonzero().flatten()
 
     def was_removed(self, digests: Tensor, labels: Tensor) -> Tensor:
         """For each image, whether it was once taken out of the class that it now comes under."""

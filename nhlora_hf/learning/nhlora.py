@@ -11,7 +11,7 @@ from torch import Tensor
 from nhlora_hf.data.streams import Task
 from nhlora_hf.errors import require
 from nhlora_hf.heads.features import Batch
-from nhlora_hf.learning import objective, steps
+from nhlora_hf.learning import multi_label, objective, steps
 from nhlora_hf.learning.interface import TaskSettings, TaskState, base_settings
 from nhlora_hf.storage.adapter_format import read_snapshot, write_adapter
 from nhlora_hf.tuner.adapter import Adapter
@@ -19,9 +19,6 @@ from nhlora_hf.tuner.config import NHLoraConfig
 
 
 class NHLora(Adapter):
-    task_losses = objective.task_losses
-    end_task = steps.end_task
-
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         self.replay: dict[str, Tensor] = {}
@@ -37,7 +34,13 @@ class NHLora(Adapter):
     def begin_task(self, task: Task, settings: TaskSettings) -> TaskState:
         self.model.forward.verify(self.name)
         require(self.classes or not task.unlabeled, "teach the adapter some classes, with labels, first")
-        return steps.begin_task(self, task, settings)
+        return (multi_label if self.config.multi_label else steps).begin_task(self, task, settings)
+
+    def task_losses(self, current: Any, model: Any, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        return (multi_label if self.config.multi_label else objective).task_losses(self, current, model, batch)
+
+    def end_task(self, current: Any, entry: dict[str, Any]) -> None:
+        (multi_label if self.config.multi_label else steps).end_task(self, current, entry)
 
     def arrange(self, stream: Iterable[Task]) -> Iterable[Task]:
         return stream

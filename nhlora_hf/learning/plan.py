@@ -30,6 +30,7 @@ class Sensed:
     full_effort: bool  # the user asked for training, whatever the images show
     veto: str | None  # why the adapters must not train
     has_all_images: bool  # whether the task rehearses every image that was learnt
+    frozen: str | None = None  # why no feature may change, which still allows a query slot
 
 
 class Structure:

@@ -11,7 +11,7 @@ from nhlora_hf.errors import require, require_known, shortlist
 from nhlora_hf.heads.held_out import SAMPLE_IMAGES
 from nhlora_hf.learning.editing import assign_rows
 from nhlora_hf.learning.feature_cache import FeatureCache
-from nhlora_hf.learning.index import image_keys
+from nhlora_hf.learning.index import image_keys, images_with_keys
 from nhlora_hf.learning.interface import TaskSettings
 from nhlora_hf.learning.sensing import encode_sample
 from nhlora_hf.learning.state import LearningState
@@ -75,8 +75,7 @@ def renewal_cache(
 ) -> tuple[FeatureCache, Tensor]:
     """The task's images, then every learnt one as the index has it, and the head's row for each label."""
     index, old = state.index[state.index.live], rehearsal.cache.examples
-    places = {key: place for place, key in enumerate(image_keys(old).tolist())}
-    examples = Examples.joined([cache.examples, old.select(places[key] for key in index.digests.tolist())])
+    examples = Examples.joined([cache.examples, images_with_keys(old, index.digests)])
     whole = FeatureCache(adapter, examples, cache.processor, cache.batch_size, budget=0)
     used, whole.labels = torch.cat([rows.cpu()[cache.labels], index.rows.long()]).unique(return_inverse=True)
     whole.classes = [adapter.config.row_names[row] for row in used.tolist()]

@@ -9,13 +9,14 @@ from torch import Tensor
 
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.devices import off_mps
+from nhlora_hf.heads.anomaly import normal_patches, patch_moments
 from nhlora_hf.heads.statistics import ClassStatistics
 from nhlora_hf.learning.combine.lineage import Lineage
 from nhlora_hf.learning.editing import keep_rows
 from nhlora_hf.learning.feature_cache import FeatureCache
-from nhlora_hf.learning.index import image_keys, label_keys
+from nhlora_hf.learning.index import image_keys, images_with_keys, label_keys
 from nhlora_hf.learning.query_slots import keep_query_slots
-from nhlora_hf.learning.sensing import Sample, encode_sample
+from nhlora_hf.learning.sensing import Sample, encode_sample, sum_on_cpu
 from nhlora_hf.learning.state import LearningState
 from nhlora_hf.tuner.adapter import Adapter
 
@@ -42,11 +43,11 @@ def withdraw_relabelled(adapter: Adapter, state: LearningState, examples: Exampl
 def withdraw(adapter: Adapter, state: LearningState, examples: Examples, read: Reader) -> dict[str, int]:
     """Take images out of every class that holds them, whatever their labels. Returns how many each class lost."""
     index = state.index
-    places = {key: place for place, key in enumerate(image_keys(examples).tolist())}
-    entries = (index.live & torch.isin(index.digests, torch.tensor(list(places)))).nonzero().flatten()
-    cache = read(examples.select(places[key] for key in index.digests[entries].tolist()))
+    entries = index.holding(image_keys(examples))
+    cache = read(images_with_keys(examples, index.digests[entries]))
     for part in torch.arange(len(entries)).split(CHUNK):
         subtract(state, entries[part], encode_sample(adapter, cache, part))
+    subtract_patches(adapter, state, entries, cache)
     return mark_removed(adapter, state, entries)
 
 
@@ -57,6 +58,19 @@ def subtract(state: LearningState, entries: Tensor, sample: Sample) -> None:
     for slot, statistics in enumerate(state.queries):
         held = state.index[entries].in_slot(slot).to(rows.device)
         statistics.remove(sample.attended[held, slot], rows[held])
+
+
+def subtract_patches(adapter: Adapter, state: LearningState, entries: Tensor, cache: FeatureCache) -> None:
+    """Take those of the entries that are of the normal class out of its moments. `cache` has an image for each."""
+    if state.normal:
+        is_good = torch.tensor([name == adapter.config.normal_class for name in adapter.config.row_names])
+        moments = torch.zeros_like(state.normal.moments)
+        for batch in cache.batches(is_good[state.index.rows[entries].long()].nonzero().flatten()):
+            moments += patch_moments(
+                normal_patches(adapter.backbone, adapter.encode(batch.hidden).states, batch.height)
+            ).cpu()
+        sum_on_cpu(adapter.device, moments)
+        state.normal.moments = state.normal.moments - moments
 
 
 def mark_removed(adapter: Adapter, state: LearningState, entries: Tensor) -> dict[str, int]:

@@ -6,7 +6,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from nhlora_hf.distributed import sum_over_processes
+from nhlora_hf.distributed import sum_over_processes, world_size
+from nhlora_hf.heads.anomaly import DEPTHS, NormalStatistics, normal_patches, patch_moments
 from nhlora_hf.heads.features import Batch
 from nhlora_hf.heads.held_out import SAMPLE_IMAGES, NewClasses
 from nhlora_hf.heads.statistics import ClassStatistics
@@ -14,8 +15,10 @@ from nhlora_hf.learning.collection import collect_classes
 from nhlora_hf.learning.feature_cache import FeatureCache
 from nhlora_hf.learning.input_statistics import InputStatistics, InputSums
 from nhlora_hf.tuner.adapter import Adapter
+from nhlora_hf.tuner.forward import Encoding
 
 PATCH_BYTES = 2**29  # of the patch tokens on which a query trains
+GOOD_SAMPLE = 256  # images
 
 
 @dataclass
@@ -32,7 +35,7 @@ class Sample:
         weight, width = adapter.head.weight, adapter.backbone.width
         return cls(
             cache.labels[indices].to(adapter.device),
-            weight.new_zeros(len(indices), weight.shape[1]),
+            weight.new_zeros(len(indices), adapter.head.settings.features),
             weight.new_zeros(len(indices), len(adapter.banks), width),
             weight.new_zeros(len(indices), len(adapter.head.queries), width),
         )
@@ -64,6 +67,7 @@ class TaskSummary:
     query_statistics: list[ClassStatistics]  # for each query slot, of the task's classes
     outputs: Tensor | None  # [images, 1 + retention layers, d], for a teacher
     patches: tuple[Tensor, Tensor] | None  # some images' indices and their `query_inputs`, on the CPU
+    good: "GoodImages | None"  # if the task has images of the normal class
 
 
 def summarise_task(
@@ -83,8 +87,13 @@ def summarise_task(
     outputs = torch.zeros(len(cache), layers, width, device=device) if keep_outputs else None
     patches = _PatchSample(adapter, cache) if keep_patches else None
 
+    is_good = torch.tensor([name == adapter.config.normal_class for name in cache.classes])[cache.labels]
+    good = GoodImages(adapter, cache, is_good) if is_good.any() else None
+
     def features_of(batch: Batch) -> Tensor:
         encoding = adapter.encode(batch.hidden)
+        if good:
+            good.add(batch, encoding)
         inputs.add(encoding.pooled, batch.labels)
         for sums, bank, pooled in zip(routing, banks, encoding.pooled.unbind(dim=1), strict=True):
             sums.index_add_(0, batch.labels, bank.routes.weights(pooled))
@@ -107,8 +116,47 @@ def summarise_task(
     sum_over_processes(*(sums for sums in [*routing, outputs] if sums is not None and sums.numel()))
     routing = [sums / new.statistics.counts[:, None] for sums in routing]
     return TaskSummary(
-        new, routing, inputs.input_statistics(), query_statistics, outputs, patches.gathered() if patches else None
+        new,
+        routing,
+        inputs.input_statistics(),
+        query_statistics,
+        outputs,
+        patches.gathered() if patches else None,
+        good and good.gathered(),
     )
+
+
+class GoodImages:
+    """The patches of a task's images of the normal class: the moments of all, and a sample to cross-validate on."""
+
+    def __init__(self, adapter: Adapter, cache: FeatureCache, is_good: Tensor) -> None:
+        self.adapter, self.is_good, self.images = adapter, is_good, int(is_good.sum())
+        patch, width = adapter.backbone.patch_size, adapter.backbone.width
+        shape = torch.Size([DEPTHS, cache.height // patch, cache.width // patch, width])
+        chosen = is_good.nonzero().flatten()[: min(max(PATCH_BYTES // (4 * shape.numel()), 1), GOOD_SAMPLE)]
+        self.places = torch.full((len(cache),), -1).index_copy(0, chosen, torch.arange(len(chosen)))
+        self.sample = torch.zeros(len(chosen), *shape)
+        self.moments = NormalStatistics.empty(width).moments.double()
+
+    def add(self, batch: Batch, encoding: Encoding) -> None:
+        positions = batch.positions.cpu()
+        patches = normal_patches(self.adapter.backbone, encoding.states, batch.height)
+        self.moments += patch_moments(patches[self.is_good[positions].to(patches.device)]).cpu()
+        places = self.places[positions]
+        self.sample[places[places >= 0]] = patches.cpu()[places >= 0]
+
+    def gathered(self) -> Self:
+        self.moments = self.moments.float()
+        sum_on_cpu(self.adapter.device, self.moments, self.sample)
+        return self
+
+
+def sum_on_cpu(device: torch.device, *tensors: Tensor) -> None:
+    """Sum tensors that stay on the CPU over all processes. They travel in parts, by way of the processes' device."""
+    for part in (part for tensor in tensors for part in tensor.split(64)) if world_size() > 1 else ():
+        own = part.to(device)
+        sum_over_processes(own)
+        part.copy_(own)
 
 
 class _PatchSample:
@@ -127,8 +175,5 @@ class _PatchSample:
         self.tokens[places[places >= 0]] = tokens.cpu()[places >= 0]
 
     def gathered(self) -> tuple[Tensor, Tensor]:
-        for part in self.tokens.split(64):
-            own = part.to(self.device)
-            sum_over_processes(own)
-            part.copy_(own)
+        sum_on_cpu(self.device, self.tokens)
         return self.indices, self.tokens

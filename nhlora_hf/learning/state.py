@@ -10,7 +10,9 @@ from torch import Tensor
 
 from nhlora_hf.defaults import STATE_NAME
 from nhlora_hf.errors import require, shortlist
+from nhlora_hf.heads.anomaly import NormalStatistics
 from nhlora_hf.heads.calibration import Confidence
+from nhlora_hf.heads.multi_label import LabelStatistics
 from nhlora_hf.heads.statistics import ClassStatistics
 from nhlora_hf.learning.index import PREFIX, ImageIndex
 from nhlora_hf.learning.input_statistics import InputStatistics, novelty
@@ -73,6 +75,8 @@ class LearningState:
     log: list[dict[str, Any]]
     queries: list[ClassStatistics]  # for each query slot
     index: ImageIndex
+    labels: LabelStatistics | None = None  # of a multi-label adapter, whose `statistics` have counts and no feature
+    normal: NormalStatistics | None = None
 
     @property
     def served_unlabeled(self) -> bool:
@@ -87,6 +91,8 @@ class LearningState:
         owned += [(self.confidence, name) for name in CONFIDENCE_KEYS.values()]
         for owner, name in [*owned, *((block, "routing") for block in self.blocks)]:
             setattr(owner, name, change(getattr(owner, name)))
+        for name in ("groups", "present", "scores") if self.labels else ():
+            setattr(self.labels, name, change(getattr(self.labels, name).to(self.statistics.counts.device)).cpu())
 
 
 def read_state(adapter: Adapter) -> LearningState:
@@ -94,6 +100,11 @@ def read_state(adapter: Adapter) -> LearningState:
     state, saved = _blank(adapter), adapter.state
     if not saved.log:
         return state
+    if state.labels:  # the number of its groups varies
+        groups = len(saved.tensors.get("labels.moments", torch.zeros(0)).reshape(-1)) // _packed_size(
+            state.labels.moments
+        )
+        state.labels.moments = torch.zeros(groups, *state.labels.moments.shape[1:])
     blank = _tensors(adapter, state)
     sides = {key: len(blank[key]) for key in _scatter_keys(state)}
     stored = {key: blank[key] for key in ("moments.discounted", "confidence.distances")} | saved.tensors  # for format 1
@@ -106,6 +117,13 @@ def read_state(adapter: Adapter) -> LearningState:
     triangles = {key: torch.Size([side * (side + 1) // 2]) for key, side in sides.items()}
     require_shapes(stored, {key: tensor.shape for key, tensor in blank.items()} | triangles)
     scatters = {key: _symmetric(stored.pop(key), side).to(adapter.device) for key, side in sides.items()}
+    for prefix, sums in _sums(state).items():
+        for name, blank_sum in vars(sums).items():
+            own = stored.pop(f"{prefix}.{name}")
+            setattr(sums, name, _unpacked(own, blank_sum.shape[1]) if name == "moments" else own.clone())
+    if state.labels:
+        is_sound = ((state.labels.groups >= 0) & (state.labels.groups <= len(state.labels.moments))).all()
+        require(is_sound, f"{STATE_NAME} is damaged at labels.groups; copy or download the adapter again")
     stored = {key: tensor.to(adapter.device, copy=True) for key, tensor in stored.items()} | scatters
     return LearningState(
         ClassStatistics(**{name: stored[key] for key, name in STATISTICS_KEYS.items()}),
@@ -118,6 +136,8 @@ def read_state(adapter: Adapter) -> LearningState:
             for slot in range(len(state.queries))
         ],
         read_index(adapter),
+        state.labels,
+        state.normal,
     )
 
 
@@ -162,9 +182,14 @@ def _blank(adapter: Adapter) -> LearningState:
     with torch.device(device):
         nowhere = InputStatistics(0.0, 0.0, *torch.zeros(3, adapter.backbone.width))
         blocks = [BlockState([nowhere] * len(bank.ranks), torch.zeros(classes, len(bank.ranks))) for bank in banks]
-    statistics, confidence = ClassStatistics.empty(classes, features, device), Confidence.empty(classes, device)
+    labels = LabelStatistics.empty(classes, features) if adapter.config.multi_label else None
+    normal = None if adapter.config.normal_class is None else NormalStatistics.empty(adapter.backbone.width)
+    statistics, confidence = (
+        ClassStatistics.empty(classes, 0 if labels else features, device),
+        Confidence.empty(classes, device),
+    )
     queries = [ClassStatistics.empty(classes, adapter.backbone.width, device) for _ in adapter.head.queries]
-    return LearningState(statistics, confidence, blocks, {}, [], queries, ImageIndex.empty())
+    return LearningState(statistics, confidence, blocks, {}, [], queries, ImageIndex.empty(), labels, normal)
 
 
 def _tensors(adapter: Adapter, state: LearningState) -> dict[str, Tensor]:
@@ -176,17 +201,36 @@ def _tensors(adapter: Adapter, state: LearningState) -> dict[str, Tensor]:
         )
     for slot, statistics in enumerate(state.queries):
         tensors |= {QUERY_PREFIX.format(slot) + name: tensor for name, tensor in vars(statistics).items()}
+    for prefix, sums in _sums(state).items():
+        tensors |= {f"{prefix}.{name}": _packed(own) if name == "moments" else own for name, own in vars(sums).items()}
     return tensors | state.planner
+
+
+def _sums(state: LearningState) -> dict[str, Any]:
+    """What an adapter of several labels or with a normal class keeps, by the prefix of its keys."""
+    return {prefix: own for prefix, own in {"labels": state.labels, "normal": state.normal}.items() if own}
+
+
+def _packed_size(squares: Tensor) -> int:
+    return squares.shape[1] * (squares.shape[1] + 1) // 2
+
+
+def _packed(squares: Tensor) -> Tensor:
+    return torch.stack(list(map(_triangle, squares))) if len(squares) else squares.new_zeros(0, _packed_size(squares))
+
+
+def _unpacked(triangles: Tensor, side: int) -> Tensor:
+    return torch.stack([_symmetric(own, side) for own in triangles]) if len(triangles) else torch.zeros(0, side, side)
 
 
 def _triangle(square: Tensor) -> Tensor:
     """The scatter is nearly all of the state, and half of it says nothing new."""
-    return torch.cat([row[start:] for start, row in enumerate(square)])
+    return torch.cat([square.new_zeros(0), *(row[start:] for start, row in enumerate(square))])
 
 
 def _symmetric(triangle: Tensor, side: int) -> Tensor:
     square = triangle.new_zeros(side, side)
-    for start, row in enumerate(triangle.split(list(range(side, 0, -1)))):
+    for start, row in enumerate(triangle.split(list(range(side, 0, -1))) if side else ()):
         square[start, start:] = row
     for start in range(0, side, STRIP):  # a whole transpose would miss the CPU's caches at every step
         square[start:, start : start + STRIP] += square[start : start + STRIP, start:].triu(1).T

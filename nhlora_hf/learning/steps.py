@@ -23,7 +23,7 @@ from nhlora_hf.heads.drift import Drift
 from nhlora_hf.heads.held_out import HeldOut
 from nhlora_hf.heads.statistics import ClassStatistics
 from nhlora_hf.learning.consolidation import merge_and_prune
-from nhlora_hf.learning.editing import admit_classes, assign_rows
+from nhlora_hf.learning.editing import admit_classes, assign_rows, fit_normal_class
 from nhlora_hf.learning.feature_cache import FeatureCache
 from nhlora_hf.learning.growth import Growth, grow
 from nhlora_hf.learning.index import image_keys, label_keys
@@ -178,6 +178,10 @@ def _admit_and_measure(
         read = partial(FeatureCache, adapter, processor=settings.processor, batch_size=settings.batch_size, budget=0)
         changes = withdraw_relabelled(adapter, state, task.train, read)
     check_rehearsal(task, config.classes)
+    frozen = None
+    if config.normal_class is not None:
+        frozen = "the model of good images depends on the features as they are"
+        require(settings.effort != "full" and not task.unlabeled, f"the adapters cannot train, as {frozen}")
     cache = settings.cache(adapter, task.train)
     rows = guess_rows(adapter, cache) if task.unlabeled else admit_classes(adapter, state, task, cache)
 
@@ -202,7 +206,7 @@ def _admit_and_measure(
         order = rows.argsort()
         adapter.head.grow(summary.classes.statistics.means[order[rows[order] >= len(adapter.head.weight)]])
     others, is_full = _others(adapter, state, rows), settings.effort == "full"
-    return Sensed(task, cache, summary, rows, others, is_full, veto, has_all_images(task, state)), changes
+    return Sensed(task, cache, summary, rows, others, is_full, veto, has_all_images(task, state), frozen), changes
 
 
 def _summarise(adapter: Adapter, state: LearningState, cache: FeatureCache, rows: Tensor, **keep: bool) -> TaskSummary:
@@ -359,6 +363,10 @@ def _add_classes_and_fit_head(
     for statistics, seen in zip(state.queries, summary.query_statistics, strict=True):
         statistics.merge(seen, rows)
     fit_query_slots(adapter, state)
+    if state.normal and (good := summary.good):
+        state.normal.moments = state.normal.moments + good.moments
+        state.normal.cross_validate(good.sample, good.images / len(good.sample))
+    fit_normal_class(adapter, state)
 
 
 def _index_images(state: LearningState, cache: FeatureCache, rows: Tensor, summary: TaskSummary, task: int) -> bool:

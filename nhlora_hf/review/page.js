@@ -1,4 +1,3 @@
-"use strict";
 const { columns, rows, groups, key } = JSON.parse(document.getElementById("data").textContent);
 const byId = (id) => document.getElementById(id);
 const all = (selector, root = document) => [...root.querySelectorAll(selector)];
@@ -121,31 +120,16 @@ function enlarge(card) {
   byId("large").showModal();
 }
 
-// The card that an arrow key leads to: the next in reading order, or the nearest in the line above or below.
-function neighbour(card, arrow) {
-  const index = cards.indexOf(card);
-  const ahead = ["ArrowRight", "ArrowDown"].includes(arrow) ? cards.slice(index + 1) : cards.slice(0, index).reverse();
-  if (["ArrowLeft", "ArrowRight"].includes(arrow)) return ahead[0];
-  const top = ahead.find((other) => other.offsetTop !== card.offsetTop)?.offsetTop;
-  const offset = (other) => Math.abs(other.offsetLeft - card.offsetLeft);
-  return ahead.filter((other) => other.offsetTop === top).sort((a, b) => offset(a) - offset(b))[0];
-}
-
 function pressKey(card, event) {
   if (event.ctrlKey || event.metaKey || event.altKey) return;
   const pressed = event.key.toLowerCase();
-  if (event.key.startsWith("Arrow")) neighbour(card, event.key)?.querySelector(".picture").focus();
+  if (event.key.startsWith("Arrow")) neighbour(cards, card, event.key)?.querySelector(".picture").focus();
   else if (/^[1-4]$/.test(pressed)) all(".choice", card)[pressed - 1]?.click();
   else if (pressed === "l") card.querySelector(".label").focus();
   else if (pressed === "x") card.querySelector(".skip input").click();
   else if (["delete", "backspace"].includes(pressed)) card.querySelector(".reset").click();
   else return;
   event.preventDefault();
-}
-
-// A block of cards is one stop for Tab: the photo that last had the focus.
-function makeTabStop(card) {
-  for (const picture of all(".picture", card.parentElement)) picture.tabIndex = card.contains(picture) ? 0 : -1;
 }
 
 for (const card of cards) {

@@ -12,16 +12,14 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
-from torch import Tensor
 
+from nhlora_hf.review.heat import COLOURS, scaled
 from nhlora_hf.review.sheet import COLUMNS
 from nhlora_hf.text import printable
 
 PAGE_NAME = "review.html"
 PHOTO_SIDE = 640  # pixels at most: enough for the enlarged view, at about 50 kB a photo
 HEAT_SIDE = 256
-# Red, green, blue and opacity for low, middle and high heat. The page's key is drawn from the same values.
-HEAT_COLOURS = np.array([(20, 10, 50, 120), (235, 40, 40, 120), (255, 230, 40, 170)])
 MAX_LISTED = 100  # titles of blocks that have no room for an image
 LEAST_SHOWN = 4  # images of a block, where there is no room for all blocks
 
@@ -85,21 +83,9 @@ def _chosen(block: Block, count: int) -> list[int]:
     return [block.rows[place] for place in places]
 
 
-def pictures(image: Image.Image, seen: Image.Image, heat: Tensor) -> dict[str, str]:
-    """An RGB photo, and the part of it that the model has `seen` under its heat map [rows, columns]."""
-    levels = heat.numpy()
-    low, high = np.quantile(levels, [0.5, 0.98])
-    levels = ((levels - low) / max(high - low, 1e-12)).clip(0, 1)
-    channels = [np.interp(levels, [0, 0.5, 1], channel) for channel in HEAT_COLOURS.T]
-    heated = _scaled(seen, HEAT_SIDE)
-    layer = Image.fromarray(np.stack(channels, axis=2).astype(np.uint8)).resize(heated.size, Image.Resampling.BILINEAR)
-    heated.paste(layer, mask=layer)
-    return {"photo": _address(_scaled(image, min(PHOTO_SIDE, max(image.size)))), "heat": _address(heated)}
-
-
-def _scaled(image: Image.Image, side: int) -> Image.Image:
-    scale = side / max(image.size)
-    return image.resize((max(round(image.width * scale), 1), max(round(image.height * scale), 1)))
+def pictures(image: Image.Image, heated: Image.Image) -> dict[str, str]:
+    """An RGB photo and its heat map, as addresses."""
+    return {"photo": _address(scaled(image, min(PHOTO_SIDE, max(image.size)))), "heat": _address(heated)}
 
 
 def _address(image: Image.Image) -> str:
@@ -123,16 +109,19 @@ def page_text(
     cards = {row: card(row) for row in sorted({row for block in blocks for row in block.shown})}
     data = {"columns": COLUMNS, "rows": rows, "groups": [block.rows for block in blocks if block.is_group]}
     key = hashlib.sha256(json.dumps(data).encode()).hexdigest()[:16]
-    script = loader.get_source(environment, "page.js")[0]
+    # The studio imports the first as a module.
+    script = "".join(loader.get_source(environment, name)[0] for name in ("grid.js", "page.js")).replace(
+        "\nexport ", "\n"
+    )
     return environment.get_template("page.html.jinja").render(
         sections=sections,
         rows=rows,
         cards=cards,
         classes=classes,
         max_listed=MAX_LISTED,
-        heat_colours=", ".join(f"rgb({red} {green} {blue})" for red, green, blue, _ in HEAT_COLOURS),
+        heat_colours=", ".join(f"rgb({red} {green} {blue})" for red, green, blue, _ in COLOURS),
         data=data | {"key": key},
-        style=loader.get_source(environment, "page.css")[0],
+        style="".join(loader.get_source(environment, name)[0] for name in ("cards.css", "page.css")),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         **facts,

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -21,6 +22,12 @@ MARK = "\ufeff"
 def as_cell(text: str) -> str:
     """Text that no spreadsheet takes for a formula."""
     return re.sub(r"^(?=\s*[=+\-@])", MARK, text)
+
+
+def list_cell(labels: Sequence[str]) -> str:
+    """Several labels in one cell: `cat; dog`, or JSON where that could be misread."""
+    is_plain = labels and all(re.fullmatch(r"[\w-]+", label) for label in labels)
+    return "; ".join(labels) if is_plain else json.dumps(list(labels), ensure_ascii=False)
 
 
 def sheet_text(rows: Iterable[Sequence[str]]) -> str:

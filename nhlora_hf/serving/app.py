@@ -11,12 +11,13 @@ from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any
 
+from fastapi import Depends, FastAPI
+from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST
-from starlette.applications import Starlette
+from pydantic import TypeAdapter
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
+from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from nhlora_hf.errors import first_line
 from nhlora_hf.handler import Parameters, TooLargeError
@@ -25,13 +26,20 @@ from nhlora_hf.serving.decoders import Decoders
 from nhlora_hf.serving.monitoring import Metrics
 from nhlora_hf.serving.requests import read_request
 from nhlora_hf.serving.versions import Versions
+from nhlora_hf.serving.web import make_app, refusal
 
 HELD_BODIES = 16  # all uploads together may take this many times the limit on one
 CLIENT_LEFT = 499  # as nginx counts it
 FILES = {
     "/": ("page.html", "text/html"),
     "/page.js": ("page.js", "text/javascript"),
-    "/openapi.json": ("openapi.json", "application/json"),
+}
+REFUSALS = {
+    400: "No readable image, or a bad parameter",
+    401: "The token is missing or wrong",
+    408: "The body came too slowly",
+    413: "Too many bytes or pixels",
+    503: "The queue is full, or holds too many bytes",
 }
 POLICY = "default-src 'self'; img-src blob: data:; style-src 'unsafe-inline'; frame-ancestors 'none'"
 logger = logging.getLogger(__name__)
@@ -46,6 +54,35 @@ class Limits:
     heic: bool = False
 
 
+@dataclass
+class Answer:
+    label: str
+    score: float
+    applies: bool | None = None  # from a multi-label model
+    anomaly: float | None = None  # from one with a normal class
+
+
+@dataclass
+class Refusal:
+    error: str
+
+
+def _request() -> dict[str, Any]:
+    """For openapi.json. `read_request` reads the body itself, so that it can bound its memory."""
+    parameters, file = TypeAdapter(Parameters).json_schema(), {"type": "string", "format": "binary"}
+    forms = {
+        "image/*": file,
+        "application/json": {
+            "properties": {"inputs": {"type": "string", "contentEncoding": "base64"}, "parameters": parameters}
+        },
+        "multipart/form-data": {"properties": {"file": file} | parameters["properties"]},
+    }
+    return {
+        "parameters": [{"name": name, "in": "query", "schema": own} for name, own in parameters["properties"].items()],
+        "requestBody": {"required": True, "content": {kind: {"schema": schema} for kind, schema in forms.items()}},
+    }
+
+
 class Service:
     def __init__(self, versions: Versions, limits: Limits, defaults: Parameters, token: str | None) -> None:
         self.versions, self.limits, self.defaults, self.token = versions, limits, defaults, token
@@ -56,10 +93,20 @@ class Service:
         self._batcher = Batcher(limits.batch, self.metrics.batches.observe)
         self._decoders = Decoders(limits.pixels, limits.heic)
 
-    def app(self) -> Starlette:
-        routes = [Route("/", self.classify, methods=["POST"]), *(Route(path, _file) for path in FILES)]
-        routes += [Route("/health", self.health), Route("/metrics", self.show_metrics)]
-        return Starlette(routes=routes, exception_handlers={HTTPException: _refusal})
+    def app(self) -> FastAPI:
+        app = make_app("nhlora serve")
+        errors: dict[int | str, Any] = {
+            status: {"description": text, "model": Refusal} for status, text in REFUSALS.items()
+        }
+        token = [Depends(HTTPBearer(auto_error=False))]  # for the description: `_authorise` checks it
+        app.post("/", response_model=list[Answer], responses=errors, dependencies=token, openapi_extra=_request())(
+            self.classify
+        )
+        app.get("/health")(self.health)
+        app.get("/metrics", response_class=PlainTextResponse, dependencies=token)(self.show_metrics)
+        for path in FILES:
+            app.api_route(path, methods=["GET", "HEAD"], include_in_schema=False)(_file)
+        return app
 
     async def classify(self, request: Request) -> Response:
         started = time.perf_counter()
@@ -68,7 +115,7 @@ class Service:
             if response.status_code != CLIENT_LEFT:
                 self.metrics.latency.observe(time.perf_counter() - started)
         except HTTPException as error:
-            response = _refusal(request, error)
+            response = refusal(request, error)
             _release_frames(error)
         except Exception as error:
             logger.warning("a request failed: %s", first_line(error))
@@ -164,7 +211,3 @@ def _release_frames(error: BaseException | None) -> None:
     while error is not None:
         traceback.clear_frames(error.__traceback__)
         error = error.__context__
-
-
-def _refusal(request: Request, error: Any) -> Response:
-    return JSONResponse({"error": error.detail}, error.status_code, error.headers)

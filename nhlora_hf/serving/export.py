@@ -25,6 +25,8 @@ from nhlora_hf.handler import (
     PROCESSOR_NAME,
     REQUIREMENTS_NAME,
     EndpointHandler,
+    Model,
+    Parameters,
     export_id,
     pixel_values,
 )
@@ -47,7 +49,9 @@ class _Served(nn.Module):
 
     def forward(self, pixel_values: Tensor) -> dict[str, Tensor]:
         output = self.model(pixel_values=pixel_values, output_features=True)
-        return {"logits": output.logits, "scores": output.logits.softmax(dim=1)} | self.rejection(output)
+        scores = output.logits.sigmoid() if self.rejection.config.multi_label else output.logits.softmax(dim=1)
+        heat = {} if output.heat is None else {"heat_map": output.heat}
+        return {"logits": output.logits, "scores": scores} | self.rejection(output) | heat
 
 
 def onnx_program(adapter: Adapter, example: Tensor, precision: str, reject_rate: float | None = None) -> Any:
@@ -86,10 +90,11 @@ def _quiet_exporter() -> Iterator[None]:
         exporter.setLevel(level)
 
 
-def model_config(processor: Any) -> dict[str, Any]:
+def model_config(adapter: Adapter, processor: Any) -> dict[str, Any]:
     """What a `handler.Model` needs beside its graph and its classes."""
     # A processor keeps whatever keys its own file had, and some tools save the folder that it came from.
     config = {key: own for key, own in json.loads(processor.to_json_string()).items() if "name_or_path" not in key}
+    config |= Rejection(adapter).settings()
     return config if _handler_agrees(processor, config) else config | {"needs_processor": True}
 
 
@@ -99,10 +104,10 @@ def export(
     folder: Path,
     reject_rate: float | None,
     precision: str,
-    check_on: Iterable[Tensor] | None,
+    check_on: tuple[Model, Iterable[np.ndarray]] | None,
     force: bool = False,
 ) -> dict[str, Any]:
-    """`adapter` is in float32, and `check_on` holds batches of pixel values. `force` overrides the check."""
+    """`adapter` is in float32, and `check_on` has it as a `Model`, with batches of pixel values."""
     require_known([precision], ["float32", "int8"], "precision for an export")
     require(
         precision != "int8" or check_on is not None or force,
@@ -121,7 +126,7 @@ def export(
         _write_companions(adapter, processor, partial)
         report: dict[str, Any] = {"bytes": (partial / MODEL_NAME).stat().st_size}
         if check_on is not None:
-            report |= _compare(adapter, EndpointHandler(partial), check_on, force)
+            report |= _compare(check_on[0], EndpointHandler(partial), check_on[1], force)
     return report
 
 
@@ -137,7 +142,7 @@ def _remove_provenance(model: Any) -> None:
 
 def _write_companions(adapter: Adapter, processor: Any, folder: Path) -> None:
     """The files beside the model. The preprocessing holds a digest of the model, the classes and itself."""
-    classes, config = list(adapter.config.classes), model_config(processor)
+    classes, config = list(adapter.config.classes), model_config(adapter, processor)
     if config.get("needs_processor"):
         logger.warning("no %s is written, as it cannot do what %s does", HANDLER_NAME, type(processor).__name__)
     else:
@@ -166,13 +171,16 @@ def _handler_agrees(processor: Any, config: dict[str, Any]) -> bool:
     return True
 
 
-def _compare(adapter: Adapter, exported: EndpointHandler, batches: Iterable[Tensor], force: bool) -> dict[str, Any]:
+def _compare(exact: Model, exported: Model, batches: Iterable[np.ndarray], force: bool) -> dict[str, Any]:
     images, same, change = 0, 0, 0.0
+    parameters = Parameters(top_k=len(exact.classes))
     for pixels in batches:
-        exact = adapter.model(pixel_values=pixels.to(adapter.device)).logits.cpu()
-        found = torch.from_numpy(np.stack([scored.logits for scored in exported.score(pixels.numpy())]))
-        images, same = images + len(pixels), same + int((found.argmax(dim=1) == exact.argmax(dim=1)).sum())
-        change = max(change, float((found.softmax(dim=1) - exact.softmax(dim=1)).abs().max()))
+        for pair in zip(exact.score(pixels), exported.score(pixels), strict=True):
+            lines = [parameters.answer(exported, scored) for scored in pair]
+            first, second = ({entry["label"]: entry["score"] for entry in line["top"]} for line in lines)
+            answers = [{entry["label"] for entry in line.get("labels", [line])} for line in lines]
+            images, same = images + 1, same + (answers[0] == answers[1])
+            change = max(change, *(abs(first[name] - second[name]) for name in first))
     require(images, "check_on holds no image")
     require(
         force or same >= GOOD_AGREEMENT * images,

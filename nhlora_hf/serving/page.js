@@ -42,7 +42,10 @@ function askForToken() {
 function showAnswer(headers, reply) {
   const best = reply[0].label;
   const unlike = headers.get("X-Unlike") === "true";
-  note.textContent = unlike ? `Unlike every class. The nearest is ${best}.` : best;
+  const applying = reply.filter((entry) => entry.applies).map((entry) => entry.label);
+  if ("applies" in reply[0]) note.textContent = applying.join(", ") || "No label applies.";
+  else if ("anomaly" in reply[0]) note.textContent = `${best} (anomaly ${reply[0].anomaly.toFixed(2)})`;
+  else note.textContent = unlike ? `Unlike every class. The nearest is ${best}.` : best;
   for (const { label, score } of reply) {
     const row = answers.insertRow();
     row.insertCell().textContent = label;

@@ -61,7 +61,7 @@ def compile_graph(backend: str, onnx: bytes) -> bytes:
     """From an ONNX model to what its runtime loads most quickly on this machine."""
     if backend != "openvino":
         return onnx
-    core = _openvino().Core()
+    core = import_openvino().Core()
     return core.compile_model(core.read_model(onnx), "CPU", _openvino_settings()).export_model().getvalue()
 
 
@@ -77,7 +77,7 @@ def _in_onnxruntime(compiled: bytes) -> tuple[Graph, int]:
 
 
 def _in_openvino(compiled: bytes) -> tuple[Graph, int]:
-    openvino, own = _openvino(), threading.local()
+    openvino, own = import_openvino(), threading.local()
     model = openvino.Core().import_model(
         openvino.Tensor(np.frombuffer(compiled, np.uint8).copy()), "CPU", _openvino_settings()
     )
@@ -95,7 +95,8 @@ def _in_openvino(compiled: bytes) -> tuple[Graph, int]:
 
 def _openvino_settings() -> dict[str, Any]:
     return {
-        "INFERENCE_PRECISION_HINT": _openvino().Type.dynamic,  # as the graph has it, so that the head stays in float32
+        # As the graph has it, so that the head stays in float32.
+        "INFERENCE_PRECISION_HINT": import_openvino().Type.dynamic,
         "PERFORMANCE_HINT": "THROUGHPUT",
         "INFERENCE_NUM_THREADS": _threads(),
         "ENABLE_CPU_PINNING": False,  # several processes would pin themselves to the same cores
@@ -103,7 +104,7 @@ def _openvino_settings() -> dict[str, Any]:
 
 
 @cache
-def _openvino() -> Any:
+def import_openvino() -> Any:
     """OpenVINO without its model converter, which reports to Intel whenever it is imported."""
     converter = "openvino.tools.ovc"
     modules: dict[str, Any] = sys.modules

@@ -41,11 +41,12 @@ def model_card(config: NHLoraConfig, log: list[dict[str, Any]], results: dict[st
     metrics = {key: value for key, value in results.items() if isinstance(value, float)}
     run = results.get("config", {})
     dataset = public_name(str(run.get("dataset") or ""))
+    kinds = ["multi-label-classification"] * config.multi_label + ["anomaly-detection"] * bool(config.normal_class)
     metadata = {
         "library_name": "peft",
         "pipeline_tag": "image-classification",
         "base_model": is_hub_id(base) and base,
-        "tags": ["nhlora", "continual-learning"],
+        "tags": ["nhlora", "continual-learning", *kinds],
         "datasets": is_hub_id(dataset) and [dataset],
         "model-index": dataset and metrics and _model_index(dataset, run.get("eval_split"), metrics),
     }

@@ -22,6 +22,7 @@ from nhlora_hf.tuner.state import read_log
 MIN_IMAGES = 5
 COUNTS_NAME = "image_counts.json"
 COUNTS_KEY = "moments.counts"
+LABEL_KEYS = ("labels.moments", "labels.groups")
 INDEX_KEYS = ("index.labels", "index.tasks", "index.gone", "index.digests", "index.slots")
 WAY_OUT = "Learn more images first, push to a private repository, or publish it anyway with `nhlora push --force`"
 
@@ -55,7 +56,11 @@ def read_image_counts(config: NHLoraConfig, state: Path) -> ImageCounts:
         as_user_error(f"{state} is damaged", SafetensorError, ValueError, OverflowError),
         safe_open(state, "pt") as file,
     ):
-        keys = [COUNTS_KEY, *(INDEX_KEYS if any("removed" in entry for entry in log) else ())]
+        keys = [
+            COUNTS_KEY,
+            *(LABEL_KEYS if config.multi_label else ()),
+            *(INDEX_KEYS if any("removed" in entry for entry in log) else ()),
+        ]
         return _counts(config, {key: file.get_tensor(key) for key in keys}, log)
 
 
@@ -137,6 +142,10 @@ def _counts(config: NHLoraConfig, tensors: Mapping[str, Tensor], log: list[dict[
     rows: dict[str, list[int]] = {name: [] for name in config.classes}
     for name, count in zip(config.row_names, tensors[COUNTS_KEY].tolist(), strict=True):
         rows[name].append(round(count))
+    if config.multi_label:  # a label's weights also rest on the mean of the images without it
+        moments, groups = (tensors[key] for key in LABEL_KEYS)
+        for own, annotated in zip(rows.values(), moments[groups.long() - 1, -1].tolist(), strict=True):
+            own.append(round(annotated) - own[0])
     origins = _origins(log)
     counts = ImageCounts(
         tasks={entry["fingerprint"]: entry["images"] + _only_removed(entry) for entry in log},

@@ -2,12 +2,12 @@
 
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
 
-from transformers import ProgressCallback
+from transformers import ProgressCallback, TrainerCallback
 
 from nhlora_hf.data.streams import Task
 from nhlora_hf.distributed import rank
@@ -82,3 +82,20 @@ class TaskProgress(ProgressCallback):
                 step = bar.format_dict["elapsed"] / (bar.n - bar.initial)
                 shown["run_left"] = duration(self.forecast.seconds_left(step * (bar.total - bar.n)))
             bar.set_postfix(shown)
+
+
+class ProgressReport(TrainerCallback):
+    """Calls a function with the name of each stage of a task, the steps that are done, and the steps in all."""
+
+    def __init__(self, report: Callable[[str, int, int], object]) -> None:
+        self.report = report
+
+    def passing(self, batches: Sequence[Any], name: str) -> Iterator[Any]:
+        """For `showing_passes`."""
+        for done, batch in enumerate(batches):
+            self.report("reading", done, len(batches))
+            yield batch
+        self.report("fitting", 0, 0)
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.report("training", state.global_step, state.max_steps)

@@ -16,7 +16,7 @@ from nhlora_hf.distributed import as_on_main_host, on_main_process
 from nhlora_hf.errors import NHLoraError, TrainingInterruptedError, require, shortlist
 from nhlora_hf.evaluation.evaluator import HeadEvaluator, slot_changes
 from nhlora_hf.evaluation.probes import ProbeEvaluator
-from nhlora_hf.learning.feature_cache import showing_passes
+from nhlora_hf.learning.feature_cache import showing_passes, slow_pass_bar
 from nhlora_hf.learning.interface import NO_EFFORT, PROBE, TaskState, is_nhlora, last_task
 from nhlora_hf.learning.open_task import method_of, task_seed
 from nhlora_hf.learning.processors import default_processor
@@ -135,7 +135,11 @@ class ContinualTrainer(CheckpointingTrainer):
     def _running(self) -> Iterator[dict[str, Any]]:
         """Hold the run folder. What it yields is filled with the results on leaving."""
         run, results = self._run, dict[str, Any]()
-        with run.locked(), self._interruption.listening(), showing_passes(not self.args.disable_tqdm):
+        with (
+            run.locked(),
+            self._interruption.listening(),
+            showing_passes(None if self.args.disable_tqdm else slow_pass_bar),
+        ):
             if not run.is_open:
                 self._open_run()
             yield results

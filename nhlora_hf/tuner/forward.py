@@ -15,6 +15,7 @@ from transformers.modeling_outputs import ImageClassifierOutput
 from nhlora_hf.backbones.base import Backbone
 from nhlora_hf.backbones.registry import backbone_of, without_wrappers
 from nhlora_hf.errors import NHLoraError, require, shortlist
+from nhlora_hf.heads.anomaly import normal_patches
 from nhlora_hf.heads.features import Pooling, join_features, quarter_depths, query_inputs, run_blocks
 from nhlora_hf.tuner.config import NHLoraConfig
 from nhlora_hf.tuner.fingerprint import require_own_weights
@@ -31,6 +32,7 @@ class NHLoraOutput(ImageClassifierOutput):
     """What the model returns under `output_features=True`."""
 
     features: Any = None  # [B, features]: what the head read
+    heat: Any = None  # [B, rows, columns]: how unlike good images each patch is, if there is a normal class
 
 
 class AdaptedForward:
@@ -86,9 +88,17 @@ class AdaptedForward:
             logits = head(features, head.part.attend(query_inputs(self.backbone, read, height)))
         else:
             logits = head(features)
-        loss = None if labels is None else _loss(logits, labels, options.get("num_items_in_batch"))
+        loss = None
+        if labels is not None and config.multi_label:
+            loss = F.binary_cross_entropy_with_logits(logits, labels.float())
+        elif labels is not None:
+            loss = _loss(logits, labels, options.get("num_items_in_batch"))
         fields = {"loss": loss, "logits": logits, "hidden_states": states, "attentions": attentions}
-        result = NHLoraOutput(**fields, features=features) if output_features else ImageClassifierOutput(**fields)
+        result = ImageClassifierOutput(**fields)
+        if output_features:
+            normal = head.part.normal
+            heat = None if normal is None else normal.heat(normal_patches(self.backbone, read, height))
+            result = NHLoraOutput(**fields, features=features, heat=heat)
         return result.to_tuple() if options.get("return_dict") is False else result
 
     def verify(self, name: str) -> None:

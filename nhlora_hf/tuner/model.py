@@ -16,6 +16,8 @@ from nhlora_hf.backbones.commit import pin_commit
 from nhlora_hf.backbones.registry import backbone_of, without_wrappers
 from nhlora_hf.backbones.signature import require_same_base, signature
 from nhlora_hf.errors import NHLoraError, require, shortlist
+from nhlora_hf.heads.anomaly import PatchGaussians
+from nhlora_hf.heads.multi_label import MultiLabelHead
 from nhlora_hf.heads.queries import QuerySlot
 from nhlora_hf.heads.registry import HEADS
 from nhlora_hf.tuner.config import NHLoraConfig, NHLoraPeftType
@@ -188,8 +190,10 @@ def build_parts(model: Any, config: NHLoraConfig, name: str) -> None:
     """Give every layer a part for adapter `name`, in the shapes that the config declares."""
     backbone = backbone_of(model)
     settings = replace(config.head_settings(backbone.width), distances=config.keeps_distances)
-    head = HEADS[config.head](settings, len(config.row_names))
+    head = (MultiLabelHead if config.multi_label else HEADS[config.head])(settings, len(config.row_names))
     head.group_rows(config.row_classes)
+    if config.normal_class is not None:
+        head.normal = PatchGaussians(backbone.width)
     head.queries.extend(QuerySlot(backbone.width, len(config.row_names)) for _ in range(config.query_slots))
     parts: list[tuple[NHLoraLayer, nn.Module]] = [(model.classifier, head)]
     for index in config.layers_to_transform or []:
@@ -217,7 +221,7 @@ def publish_labels(model: Any, config: NHLoraConfig) -> None:
     if config.classes:
         model.config.id2label = dict(enumerate(config.classes))
         model.config.label2id = {name: row for row, name in enumerate(config.classes)}
-        model.config.problem_type = "single_label_classification"
+        model.config.problem_type = f"{'multi' if config.multi_label else 'single'}_label_classification"
 
 
 def register() -> None:

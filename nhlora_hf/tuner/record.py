@@ -45,6 +45,8 @@ class AdapterRecord(PeftConfig):
     format_version: int = FORMAT_VERSION
     slot_ranks: dict[str, list[int]] = field(default_factory=dict)
     query_slots: int = 0
+    multi_label: bool = False
+    normal_class: str | None = None
     classes: list[str] = field(default_factory=list)
     class_ids: list[int] = field(default_factory=list)
     row_classes: list[int] = field(default_factory=list)
@@ -95,6 +97,12 @@ class AdapterRecord(PeftConfig):
         require(
             len(self.classes) == len(set(self.classes)) == len(set(self.class_ids)) == len(self.class_ids),
             "the adapter's classes must be distinct, with one id each",
+        )
+        require(
+            not self.task_index
+            or self.normal_class is None
+            or (self.normal_class in self.classes and not self.multi_label),
+            "normal_class must be one of the classes of a single-label adapter",
         )
         scores = self.novelty_scores or []
         require(

@@ -1,6 +1,6 @@
-"""Rounds on random backbones, each in a process of its own. It uses only what release 0.1.0 has too.
+"""Rounds on random backbones, each in a process of its own.
 
-rounds.py small_round IMAGES prints the seconds of two rounds of 20 images, after a first of IMAGES.
+rounds.py stream IMAGES prints the seconds and the peak gigabytes of learning a stream, and of then predicting it.
 rounds.py many_classes CLASSES prints the peak gigabytes of learning that many classes.
 """
 
@@ -9,7 +9,9 @@ import resource
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import datasets
 import numpy as np
@@ -38,24 +40,36 @@ def _images(classes: range, each: int) -> datasets.Dataset:
     return datasets.Dataset.from_dict({"image": pictures, "label": [str(n) for n in classes for _ in range(each)]})
 
 
-def small_round(scratch: Path, images: int) -> list[float]:
-    """The backbone is 768 wide, but has so few tokens that its forward passes take no time."""
-    classifier, seconds = _classifier(scratch, 768, 8, NHLoraConfig(train_tasks="none")), []
-    classifier.learn(_images(range(10), images // 10), scratch / "first", use_cpu=True, hold_back=False)
-    for start in (10, 12):
-        data, started = _images(range(start, start + 2), 10), time.perf_counter()
-        classifier.learn(data, scratch / str(start), use_cpu=True)
-        seconds.append(time.perf_counter() - started)
-    return seconds
+def _peak_gigabytes() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+
+
+def stream(scratch: Path, images: int) -> dict[str, float]:
+    """Ten classes, whose images are made as they are read."""
+
+    def rows() -> Iterator[dict[str, Any]]:
+        chance = np.random.default_rng(0)
+        means = chance.normal(128, 40, (10, SIDE, SIDE, 3))
+        for number in range(images):
+            pixels = (means[number % 10] + chance.normal(0, 20, means[0].shape)).clip(0, 255)
+            yield {"image": Image.fromarray(pixels.astype(np.uint8)), "label": str(number % 10)}
+
+    classifier, data = _classifier(scratch, 32, 8, NHLoraConfig()), datasets.IterableDataset.from_generator(rows)
+    started = time.perf_counter()
+    classifier.learn(data, scratch / "adapter", use_cpu=True, disable_tqdm=True)
+    found = {"learn_seconds": time.perf_counter() - started, "learn_gb": _peak_gigabytes()}
+    started = time.perf_counter()
+    assert len(classifier.predict(data)) == images
+    return found | {"predict_seconds": time.perf_counter() - started, "predict_gb": _peak_gigabytes()}
 
 
 def many_classes(scratch: Path, classes: int) -> float:
     classifier = _classifier(scratch, 32, 8, NHLoraConfig())
     classifier.learn(_images(range(classes), 2), scratch / "all", use_cpu=True, max_steps=2, disable_tqdm=True)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+    return _peak_gigabytes()
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        work = {"small_round": small_round, "many_classes": many_classes}[sys.argv[1]]
+        work = {"stream": stream, "many_classes": many_classes}[sys.argv[1]]
         print(json.dumps(work(Path(folder), int(sys.argv[2]))))

@@ -71,6 +71,7 @@ def assert_never_mixed(served, tmp_path):
 
 @pytest.mark.parametrize(("own", "expected"), [({}, "1"), ({"ORT_DISABLE_TELEMETRY": "0"}, "0")])
 def test_telemetry_is_off_when_the_runtime_is_imported_unless_the_user_chose(tmp_path, own, expected):
+    shutil.copytree(ROOT / "tests/released/format-2/export", tmp_path, dirs_exist_ok=True)
     shutil.copy(ROOT / "nhlora_hf/handler.py", tmp_path)
     (tmp_path / "onnxruntime.py").write_text("import os; raise SystemExit(os.environ.get('ORT_DISABLE_TELEMETRY'))")
     env = {name: value for name, value in os.environ.items() if not name.startswith("ORT_")} | own
@@ -176,10 +177,13 @@ def test_an_int8_export_checks_itself_and_ignores_the_rest_of_the_batch(run, cli
 
 def test_an_export_that_changes_labels_is_refused(run):
     classifier, pixels = Classifier.load(run), tiny.pixels(["red 0"], 3)
-    logits = classifier.model(pixel_values=pixels).logits.detach().numpy()
-    wrong = SimpleNamespace(score=lambda _: [SimpleNamespace(logits=row) for row in logits * [[1], [1], [-1]]])
+    exact = classifier._scorer()
+    *right, last = exact.score(pixels.numpy())
+    wrong = SimpleNamespace(
+        classes=exact.classes, config=exact.config, score=lambda _: [*right, last._replace(logits=-last.logits)]
+    )
     with pytest.raises(NHLoraError, match=r"label of 1 of 3 images.*--force"):
-        export._compare(Adapter(classifier.model), wrong, [pixels], force=False)
+        export._compare(exact, wrong, [pixels.numpy()], force=False)
 
 
 def test_what_cannot_be_exported_leaves_no_folder(base, run, tmp_path, monkeypatch):

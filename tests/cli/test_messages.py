@@ -115,7 +115,7 @@ def test_predict_and_evaluate_use_apples_gpu(cli, run, tmp_path, monkeypatch):
     devices = []
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
-    monkeypatch.setattr(Classifier, "to", lambda self, device: devices.append(device) or self)
+    monkeypatch.setattr(Classifier, "to", lambda self, device, precision: devices.append(device) or self)
     for command in ("predict", "evaluate"):
         cli(command, run, tiny.write_folder(tmp_path / command, ["red 0"], 1))
     assert devices == ["mps", "mps"]

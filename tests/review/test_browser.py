@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 from nhlora_hf import Classifier
+from nhlora_hf.review.heat import overlaid
 from nhlora_hf.review.page import Block, Section, fitted, page_text, pictures
 from tests.review.test_command import HOSTILE, inbox, labelled_photos, sheet
 from tests.support import tiny
@@ -43,7 +44,10 @@ def page():
 def groups_page(tmp_path):
     """Two groups of twelve images, whose two likeliest classes have long names that begin alike."""
     photo = Image.new("RGB", (1600, 1200), "teal")
-    card = pictures(photo, photo, torch.rand(4, 4)) | {"top": [(name, 0.5) for name in MILKS], "novelty": 0.9}
+    card = pictures(photo, overlaid(photo.resize((256, 192)), torch.rand(4, 4).numpy(), 0, 1)) | {
+        "top": [(name, 0.5) for name in MILKS],
+        "novelty": 0.9,
+    }
     rows = [[f"/photos/{row}.png", "", ""] for row in range(24)]
     blocks = [Block(f"group {n + 1}", list(range(12 * n, 12 * n + 12)), is_group=True) for n in range(2)]
     sections = fitted([Section("groups", "Candidate classes", "", blocks)], 24)

@@ -156,3 +156,35 @@ def method(name, model=None, **options):
         return adapted(model, name, **options)
     options = {"layers_to_transform": [1, 2]} | METHODS[name] | ({"adapters": adapters} if adapters else {}) | options
     return get_method(name)(backbone() if model is None else model, **options)
+
+
+SPOTS = {"red": (0, 0), "green": (0, 8), "blue": (8, 0)}  # the corner that each label colours
+
+
+def scenes(count, seed=0):
+    """Grey images with any of three coloured corners, and the labels of each."""
+    chance, found = np.random.default_rng(seed), []
+    for _ in range(count):
+        pixels = chance.normal(128, 12, (SIZE, SIZE, 3))
+        labels = [name for name in SPOTS if chance.random() < 0.4]
+        for name in labels:
+            top, left = SPOTS[name]
+            pixels[top : top + 8, left : left + 8] += np.subtract(TINTS[name], 128)
+        found.append((Image.fromarray(pixels.clip(0, 255).astype(np.uint8)), labels))
+    return found
+
+
+def parts(count, seed=0, defect=None, at=(4, 8)):
+    """Grey images. A defect is a square of one patch in the colour that names it."""
+    pixels = np.random.default_rng(seed).normal(128, 6, (count, SIZE, SIZE, 3))
+    if defect:
+        pixels[:, at[0] : at[0] + 4, at[1] : at[1] + 4] += np.subtract(TINTS[defect], 128)
+    return [Image.fromarray(image) for image in pixels.clip(0, 255).astype(np.uint8)]
+
+
+def save_all(folder, pictures):
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = [folder / f"{number:03}.png" for number in range(len(pictures))]
+    for picture, path in zip(pictures, paths, strict=True):
+        picture.save(path)
+    return paths

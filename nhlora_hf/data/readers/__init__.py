@@ -115,6 +115,6 @@ def _summary(found: Tables | Layout, reading: LoadOptions) -> str:
     splits = rows_by_split(found)
     split = "train" if "train" in splits else next(iter(splits))
     rows, _ = usable_rows(found, split, reading)
-    counts = sorted(Counter(row.labels[0] for row in rows).items())
+    counts = sorted(Counter(label for row in rows for label in row.labels).items())
     classes = shortlist([f"{name:.40} ({count:,})" for name, count in counts], 4)
     return f"the classes {classes}" + (f" in the split {split}" if split else "")

@@ -4,7 +4,9 @@ import hashlib
 from collections import defaultdict
 from dataclasses import replace
 
-from nhlora_hf.data.examples import Examples
+from nhlora_hf.data.annotations import Annotations, Statement
+from nhlora_hf.data.columns import SEVERAL, class_name
+from nhlora_hf.data.examples import UNLABELED, Examples, Listed
 from nhlora_hf.data.readers.rows import Layout, Row, Rule
 from nhlora_hf.data.splits import LoadOptions, NoLabelsError
 from nhlora_hf.data.tree import File
@@ -28,15 +30,18 @@ def usable_rows(layout: Layout, split: str | None, reading: LoadOptions) -> tupl
     splits = rows_by_split(layout)
     left_out: LeftOut = defaultdict(list, {rule: list(places) for rule, places in layout.left_out.items()})
     left_out[Rule.OTHER_SPLIT] = [row.place for name, rows in splits.items() if name != split for row in rows]
-    rows = [row for row in splits[split] if row.labels]
+    rows = []
     for row in splits[split]:
-        if not row.labels:
+        if row.labels or (reading.multi_label and row.is_annotated):
+            rows.append(row)
+        else:
             left_out[row.rule].append(row.place)
     if not rows:
         raise NoLabelsError(_why_no_labels(layout, splits[split], split))
     faults = [f"{row.place} {row.fault}" for row in splits[split] if row.fault]
     require(not faults, f"{shortlist(faults, NAMED)}. Mend the label file")
-    one_label_each(rows, layout)
+    if not reading.multi_label:
+        one_label_each(rows, layout)
     left_out[Rule.MISSING] = _missing(rows, layout, reading.skip_unreadable)
     return [row for row in rows if row.file], left_out
 
@@ -46,7 +51,7 @@ def one_label_each(rows: list[Row], layout: Layout) -> None:
     several = [f"{row.place} has several labels ({shortlist(row.labels, 3):.200})" for row in rows if row.labels[1:]]
     may_be_names = layout.format in ("sheet", "list") and all(row.is_separated for row in rows if row.labels[1:])
     advice = f". If each such cell is the name of one class, pass --format {layout.format}" if may_be_names else ""
-    require(not several, f"{shortlist(several, NAMED)}. An image can have only one{advice}")
+    require(not several, f"{shortlist(several, NAMED)}. An image can have only one{SEVERAL}{advice}")
 
 
 def _why_no_labels(layout: Layout, rows: list[Row], split: str | None) -> str:
@@ -87,7 +92,13 @@ def split_examples(layout: Layout, split: str | None, reading: LoadOptions) -> t
         rows = [row for row in rows if row.file not in copies]
     files = [row.file for row in rows if row.file]
     tasks = {reading.task_column: [row.task for row in rows]} if reading.task_column and layout.label_files else None
-    examples = Examples.of_files(files, [row.labels[0] for row in rows], reading.skip_unreadable, tasks)
+    if reading.multi_label and not reading.unlabeled:
+        examples = Examples(Listed(files), list(range(len(files))), [UNLABELED] * len(files), [UNLABELED])
+        statements = [Statement(list(map(class_name, row.labels)), row.absent) for row in rows]
+        examples = examples.with_annotations(Annotations.of(statements)).canonical(reading.skip_unreadable)
+        require(examples, f"no readable image among the {len(files):,} files, of which one is {files[0].path}")
+    else:
+        examples = Examples.of_files(files, [row.labels[0] for row in rows], reading.skip_unreadable, tasks)
     if len(examples) < len(files):
         read = set(map(examples.name, range(len(examples))))
         left_out[Rule.UNREADABLE] = [str(file.path) for file in files if str(file.path) not in read]

@@ -33,5 +33,5 @@ def read_coco(document: Document, finder: Finder, reading: LoadOptions) -> list[
         require(category and (category in names or not names), f"{place} has no category_id that is in categories")
         labels[key].append(names.get(category, category))
     for key, row in rows.items():
-        row.labels = tuple(labels[key])
+        row.labels, row.is_list = tuple(labels[key]), bool(data.get("annotations"))
     return list(rows.values())

@@ -19,6 +19,7 @@ from nhlora_hf.data.readers.text_list import name_numbers, names_classes, read_l
 from nhlora_hf.data.readers.vertex import read_vertex
 from nhlora_hf.data.splits import SPLITS, LoadOptions, only_split_in, words
 from nhlora_hf.data.tree import IMAGE_SUFFIXES, File, Folder
+from nhlora_hf.defaults import MAX_LABELS
 from nhlora_hf.errors import NHLoraError, require, shortlist
 
 # A reader returns None unless it recognises the document. The first that does is used, so the general ones are last.
@@ -97,7 +98,8 @@ def read_label_files(files: list[File], finder: Finder, reading: LoadOptions) ->
     for each in found:
         _locate(each, finder)
     if reading.format not in ("sheet", "list"):
-        _separate_labels([row for each in found if each.format in ("sheet", "list") for row in each.rows])
+        rows = [row for each in found if each.format in ("sheet", "list") for row in each.rows]
+        _separate_labels([row for row in rows if not (row.is_list and reading.multi_label)], reading.multi_label)
     return found, layout
 
 
@@ -152,19 +154,26 @@ def _locate(label_file: LabelFile, top: Finder) -> None:
             row.fault = f"has the spreadsheet error {min(errors)} for a label"
 
 
-def _separate_labels(rows: list[Row]) -> None:
-    """A cell such as `ant bee` or `ant|bee` holds several labels if its parts are labels in other rows."""
+def _separate_labels(rows: list[Row], expected: bool) -> None:
+    """`ant bee` or `ant|bee` is several labels if its parts are labels in other rows, or if several are `expected`."""
     cells = {label for row in rows for label in row.labels}
     listed = {cell: [part.strip() for part in re.split(r"[|;,]", cell) if part.strip()] for cell in cells}
     uses = Counter(part for parts in listed.values() for part in set(parts))
+    is_spaced = expected and all(len(parts) < 2 for parts in listed.values())
     several = {}
     for cell, parts in listed.items():
         spaced = [part for part in re.split(r"[\s+&/]+", cell) if part]
         shared = [uses[part] > 1 for part in parts]
         # A comma is common within one name, as in `tench, Tinca tinca`, so it needs more evidence.
-        if len(parts) > 1 and (all(shared) or cells.intersection(parts) or ("," not in cell and any(shared))):
+        if len(parts) > 1 and (
+            expected or all(shared) or cells.intersection(parts) or ("," not in cell and any(shared))
+        ):
             several[cell] = parts
-        elif len(set(spaced)) > 1 and (cells.issuperset(spaced) or all(map(str.isdecimal, cell.split()))):
+        elif len(set(spaced)) > 1 and (
+            cells.issuperset(spaced)
+            or (is_spaced and cells.intersection(spaced))
+            or all(map(str.isdecimal, cell.split()))
+        ):
             several[cell] = spaced
     for row in rows:
         if any(label in several for label in row.labels):
@@ -205,9 +214,12 @@ def _merge(first: Row, row: Row, layout: Layout, choices: list[Choice]) -> None:
         raise AmbiguousError(f"{cause}, and the files of only one fold", choices if len(choices) > 1 else [])
     first.split = first.split or row.split
     first.task = first.task or row.task
+    first.is_list |= row.is_list
+    first.absent = first.absent if row.absent is None else (*(first.absent or ()), *row.absent)
     added = [label for label in row.labels if label not in first.labels]
     if not added:
         layout.left_out[Rule.REPEAT].append(row.place)
-    elif len(first.labels) < SAMPLE:
-        first.place = f"{first.place} and {row.place.rpartition(', ')[2]}" if first.labels else row.place
+    elif len(first.labels) <= MAX_LABELS:  # any more are refused anyway
+        if len(first.labels) < SAMPLE:
+            first.place = f"{first.place} and {row.place.rpartition(', ')[2]}" if first.labels else row.place
         first.labels += tuple(added)

@@ -1,6 +1,6 @@
 """The formats `one-hot` and `roboflow`: a table with a column of zeros and ones for each class."""
 
-from nhlora_hf.data.columns import LABEL_TITLES, mentions_labels, titled
+from nhlora_hf.data.columns import LABEL_TITLES, class_name, mentions_labels, titled
 from nhlora_hf.data.readers.documents import Document
 from nhlora_hf.data.readers.finder import Finder
 from nhlora_hf.data.readers.records import Table, read_table
@@ -30,9 +30,11 @@ def read_one_hot(document: Document, finder: Finder, reading: LoadOptions) -> li
     flags = [name for name in table.other_columns if _is_flag(table.texts(name))]
     others = [name for name in table.other_columns if name not in flags]
     has_labels = titled(others, LABEL_TITLES) or any(map(mentions_labels, others))
-    if len(flags) < 2 or (has_labels and not chosen):
+    if len(flags) < (1 if reading.multi_label else 2) or (has_labels and not chosen):
         return None
     rows = _rows(table, flags)
+    if reading.multi_label:
+        return rows if chosen or not titled(flags, LABEL_TITLES) else None
     if (usual := titled(flags, LABEL_TITLES)) and not chosen:
         if any(len(row.labels) != 1 for row in rows):
             return None
@@ -61,6 +63,9 @@ def _rows(table: Table, classes: list[str]) -> list[Row]:
     records = list(zip(*(table.texts(name) for name in classes), strict=True))
     rows = table.rows([n for n, cell in zip(classes, cells, strict=True) if cell.lower() in ONES] for cells in records)
     for row, cells in zip(rows, records, strict=True):
+        row.absent = tuple(
+            class_name(name) for name, cell in zip(classes, cells, strict=True) if cell and cell.lower() in ZEROS
+        )
         if odd := [cell for cell in cells if cell.lower() not in ONES and cell.lower() not in ZEROS]:
             row.fault = f"has {odd[0]!r:.60} in a one-hot column, where 0 or 1 belongs"
     return rows

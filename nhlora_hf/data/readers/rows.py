@@ -44,6 +44,12 @@ class Row:
     fault: str | None = None  # why the row cannot be used, as the rest of a sentence that starts with `place`
     rule: Rule = Rule.NO_LABEL  # under which it is left out if it has no labels
     is_separated: bool = False  # its labels were cut from one cell, which may instead be the name of one class
+    is_list: bool = False  # its labels came as a list, so an empty one says that none applies
+    absent: tuple[str, ...] | None = None  # the one-hot columns in which it has a zero
+
+    @property
+    def is_annotated(self) -> bool:
+        return bool(self.labels or self.is_list or self.absent)
 
     @classmethod
     def of_file(cls, file: File, label: str | None, split: str | None, rule: Rule = Rule.NO_CLASS) -> "Row":

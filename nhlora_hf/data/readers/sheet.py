@@ -36,6 +36,11 @@ def read_sheet(document: Document, finder: Finder, reading: LoadOptions) -> list
         return None
     column = None if reading.unlabeled else _label_column(table)
     rows = table.rows(column_labels(table, column) if column else [()] * len(table.records))
+    for row, (_, cells) in zip(rows, table.records, strict=True) if column else ():
+        cell = cells.get(str(column))
+        row.is_list = isinstance(cell, list) or bool(re.fullmatch(r"\[.*\]", str(cell).strip(), re.S))
+        if reading.multi_label and re.fullmatch(r"\[[^'\"]*\]", "".join(row.labels)):  # as in `[3]` or `[cat, dog]`
+            row.labels = tuple(filter(None, map(str.strip, row.labels[0][1:-1].split(","))))
     if not table.has_header:
         require_classes(rows, document, reading, "sheet")
     return rows

@@ -6,9 +6,12 @@ from typing import Any
 import torch
 
 from nhlora_hf.errors import require
+from nhlora_hf.heads.anomaly import NormalStatistics
 from nhlora_hf.heads.queries import QuerySlot
+from nhlora_hf.heads.statistics import ClassStatistics
 from nhlora_hf.learning.combine.classes import Ledger
 from nhlora_hf.learning.combine.corrections import combined_index
+from nhlora_hf.learning.combine.labels import combined_labels
 from nhlora_hf.learning.combine.lineage import Lineage
 from nhlora_hf.learning.combine.movement import Points, follow, is_moved
 from nhlora_hf.learning.combine.pooling import Pool
@@ -43,6 +46,7 @@ def combined_config(lead: NHLoraConfig, inputs: list[tuple[NHLoraConfig, Ledger]
         parent_fingerprint=latest.fingerprint,
         novelty_scores=None,
         query_slots=0,
+        normal_class=inputs[0][0].normal_class,
         keeps_distances=all(own.keeps_distances for own in configs),
         r_max=max(own.r_max for own in configs),
         max_slots=max(own.max_slots for own in configs),
@@ -80,23 +84,33 @@ def become_combination(
     blocks = combine_blocks(sources, lineage, config)
     moved = [source for source in sources if is_moved(source, blocks)]
 
+    require(
+        not (config.multi_label and _have_trained(sources)),
+        "these multi-label adapters have trained apart, so their features differ; learn the data of one with the other",
+    )
     points = _watch(adapter, config, blocks, moved, images) if images and moved else {}
     _take_weights(adapter, config, blocks)
     adapted = adapter.adapted_features
 
-    movements = [follow(own, sources, blocks, points.get(own), adapted) for own in sources]
-    pool = Pool(sources, len(config.row_names))
-    statistics, confidence = (
-        pool.statistics(movements, adapter.head.settings, _have_trained(sources)),
-        pool.confidence(),
-    )
+    pool, rows = Pool(sources, len(config.row_names)), len(config.row_names)
+    movements = [follow(own, sources, blocks, points.get(own), adapted) for own in sources if not config.multi_label]
+    labels, confidence = combined_labels(sources, rows) if config.multi_label else None, pool.confidence()
+    if labels:
+        statistics = ClassStatistics.empty(rows, 0, adapter.device)
+        statistics.counts = labels.counts[:, 1].to(adapter.device)
+    else:
+        statistics = pool.statistics(movements, adapter.head.settings, _have_trained(sources))
+    normal = None if config.normal_class is None else NormalStatistics.empty(adapter.backbone.width)
+    for source in sources:
+        if normal and source.state.normal:
+            normal.add(source.state.normal, source.count)
     if not config.keeps_distances:
         confidence.distances = torch.zeros_like(confidence.quantiles)
     queries = combine_queries(sources, moved, len(config.row_names), config.max_query_slots)
     for query in queries.queries:
         adapter.head.queries.append(QuerySlot(adapter.backbone.width, len(config.row_names)).to(adapter.device))
         adapter.head.query_slots[-1].query = query
-    index = combined_index(sources, lineage, config.row_names, queries.places)
+    index = combined_index(sources, lineage, config.row_names, None if labels else queries.places)
 
     states, slots = [], []
     for position, (bank, block) in enumerate(zip(adapter.banks, blocks, strict=True)):
@@ -108,7 +122,7 @@ def become_combination(
     entry = log_entry(config.task_index, COMBINED) | {"slots": slots, "unlabeled": False, "replace": False} | note
     entry["images"] = len(images) if images and points else 0
     log, planner = list(lineage.entries.values()), sources[0].state.planner
-    state = LearningState(statistics, confidence, states, planner, log, queries.statistics, index)
+    state = LearningState(statistics, confidence, states, planner, log, queries.statistics, index, labels, normal)
     require(statistics.counts.any(), "between them, these adapters have forgotten every image")
     entry |= drop_empty_rows(adapter, state)
     for own in state.queries:
@@ -117,9 +131,9 @@ def become_combination(
     state.log.append(entry)
     commit_state(adapter, state)
 
-    blind = [source.rows[own.blind] for source, own in zip(sources, movements, strict=True) if source.is_side]
+    blind = [source.rows[own.blind] for source, own in zip(sources, movements, strict=False) if source.is_side]
     names = config.row_names
-    return list(dict.fromkeys(names[row] for row in sorted(torch.cat(blind).tolist()) if row >= 0))
+    return list(dict.fromkeys(names[row] for row in sorted(row for own in blind for row in own.tolist()) if row >= 0))
 
 
 def _watch(
@@ -157,5 +171,5 @@ def _take_weights(adapter: Adapter, config: NHLoraConfig, blocks: list[CombinedB
     adapter.sync()
     # `rebuild` leaves NaN for a loader to fill, and calibration need not write every tensor of a head.
     head = adapter.head
-    head.load_state_dict(type(head)(head.settings, len(config.row_names)).state_dict())
+    head.load_state_dict(type(head)(head.settings, len(config.row_names)).state_dict(), strict=False)
     adapter.model.forward.unverified.discard(adapter.name)

@@ -14,8 +14,8 @@ from nhlora_hf.errors import require
 from nhlora_hf.learning.combine.lineage import Lineage
 from nhlora_hf.learning.combine.sources import Source
 from nhlora_hf.learning.feature_cache import FeatureCache
-from nhlora_hf.learning.index import ImageIndex, image_keys, label_keys
-from nhlora_hf.learning.removal import CHUNK
+from nhlora_hf.learning.index import ImageIndex, image_keys, images_with_keys, label_keys
+from nhlora_hf.learning.removal import CHUNK, subtract_patches
 from nhlora_hf.learning.sensing import encode_sample
 from nhlora_hf.tuner.adapter import Adapter
 
@@ -36,11 +36,11 @@ def count_once(
         f"would be miscounted. Give those images with --images{f'; it lacks {missing} of them' if examples else ''}",
     )
     assert examples is not None
-    places = {key: place for place, key in enumerate(keys.tolist())}
     for source, entries in zip(sources, surplus, strict=True):
         if len(entries):
             adapter.restore_snapshot(source.snapshot)
-            cache = read(examples.select(places[key] for key in source.state.index.digests[entries].tolist()))
+            cache = read(images_with_keys(examples, source.state.index.digests[entries]))
+            subtract_patches(adapter, source.state, entries, cache)
             parts = torch.arange(len(cache)).split(CHUNK)
             source.take_out(
                 ((entries[part], encode_sample(adapter, cache, part)) for part in parts), adapter.backbone.width
@@ -101,12 +101,15 @@ def require_agreed_labels(sources: list[Source], row_names: list[str]) -> None:
 
 
 def combined_index(
-    sources: list[Source], lineage: Lineage, row_names: list[str], slots: list[list[int | None]]
+    sources: list[Source], lineage: Lineage, row_names: list[str], slots: list[list[int | None]] | None
 ) -> ImageIndex:
-    """After `count_once`. `slots` gives each source's query slots their numbers in the combination."""
+    """After `count_once`. `slots` gives each source's query slots their numbers in the combination.
+
+    It is None for multi-label adapters, whose entries say in that column whether the image shows the label.
+    """
     positions = {fingerprint: position for position, fingerprint in enumerate(lineage.entries)}
     labels, parts = label_keys(row_names), []
-    for source, places in zip(sources, slots, strict=True):
+    for number, source in enumerate(sources):
         index = source.state.index[torch.arange(len(source.state.index))]
         # The last place is for images that are live, and the one before it for those that this combination takes out.
         moved = torch.tensor([*(positions[entry["fingerprint"]] for entry in source.state.log), len(positions), -1])
@@ -117,18 +120,19 @@ def combined_index(
         index.rows = _rows(source).int()
         index.mark_gone(index.live & (index.rows < 0), len(positions))  # of a class that another side retired
         index.labels = torch.where(index.live, labels[index.rows.long()], index.labels)
-        index.move_slots(places)
+        if slots is not None:
+            index.move_slots(slots[number])
         parts.append(index)
     counts = torch.cat([torch.full((len(part),), source.count) for part, source in zip(parts, sources, strict=True)])
     whole = ImageIndex.joined(parts)
 
     # Keep one entry for each image that the sum holds, and one for each removal.
-    keys = whole.digests ^ whole.rows.long()
+    keys = whole.digests ^ whole.rows.long() ^ (whole.slots.long() << 32 if slots is None else 0)
     pairs, pair_of = keys.unique(return_inverse=True)
     is_held = whole.live & (torch.zeros_like(pairs).index_add(0, pair_of, counts * whole.live)[pair_of] > 0)
     held = _firsts(keys, is_held & (counts > 0))
     # A slot holds an image if any side that still has the image has put it there.
-    for slot in range(max((place + 1 for own in slots for place in own if place is not None), default=0)):
+    for slot in range(max((place + 1 for own in slots or () for place in own if place is not None), default=0)):
         in_slot = torch.isin(keys[held], keys[is_held & whole.in_slot(slot)])
         whole.slots[held[in_slot]] |= 1 << slot
     gone = _firsts(whole.pairs() ^ (whole.gone.long() << 32), ~whole.live)

@@ -126,8 +126,8 @@ class DefaultPlanner(Planner):
             action = BOOTSTRAP
         confusion = f"the backbone confuses {signals.novelty:.0%} of these images"
 
-        if sensed.veto:
-            return Choice(REUSE, sensed.veto, trains=False)
+        if reason := sensed.veto or sensed.frozen:
+            return Choice(REUSE, reason, trains=False)
         if sensed.full_effort:
             return Choice(action, "effort is full")
         if task.unlabeled:

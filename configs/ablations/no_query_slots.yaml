@@ -1,0 +1,3 @@
+# No task adds a query slot.
+method_args:
+  max_query_slots: 0

@@ -1,0 +1,1 @@
+"""The browser app. Its pages are built from `frontend/` into `static/`."""
