@@ -7,7 +7,10 @@ validation: {omitted_files: warn, anchors: warn, unrecognized_links: warn}
 nav:
   - Home: index.md
   - Tutorial: own-images.md
+  - The studio: studio.md
   - Use a classifier:
+      - several-labels.md
+      - good-samples.md
       - corrections.md
       - data.md
       - images.md

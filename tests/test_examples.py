@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from nhlora_hf import Classifier, get_method, register_method
+from tests.support import tiny
 from tests.support.processes import ROOT
 from tests.test_guides import desk  # noqa: F401
 
@@ -18,6 +19,16 @@ def run(name):
 def test_learn_and_predict(desk):  # noqa: F811
     assert run("learn_and_predict")["prediction"].label == "cat"
     assert len(Classifier.load("v2").classes) == 6
+
+
+def test_several_labels(desk):  # noqa: F811
+    next(image for image, labels in tiny.scenes(30, seed=2) if labels == ["red", "blue"]).save("photo.jpg", "png")
+    assert set(dict(run("several_labels")["prediction"].labels)) == {"red", "blue"}
+
+
+def test_good_samples(desk):  # noqa: F811
+    tiny.parts(1, 9, "red")[0].save("photo.jpg", "png")
+    assert run("good_samples")["prediction"].label == "red" and (desk / "heat.jpg").exists()
 
 
 def test_the_stock_trainer(desk):  # noqa: F811

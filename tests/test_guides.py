@@ -24,6 +24,7 @@ GUIDES = {
     "crashes": ("v1", 4),
     "experiments": ("runs/no-router", 4),
     "file-format": ("v1", 4),
+    "good-samples": ("v2", 2),
     "hub": ("user/animals@task-002", 6),
     "own-images": ("python-v2", 6),
     "release": ("v2", 6),
@@ -31,6 +32,7 @@ GUIDES = {
     "representation": ("runs/cassle", 4),
     "serving": ("v1", 4),
     "several-gpus": ("v1", 4),
+    "several-labels": ("v1", 3),
     "trainer": ("v2", 6),
 }
 
@@ -55,6 +57,15 @@ def desk(tmp_path, monkeypatch):
     tiny.write_folder(tmp_path / "checks", old, 1, "test")
     tiny.write_folder(tmp_path / "shop-photos", old + new, 8, "shop")
     tiny.write_folder(tmp_path / "new-camera", ["cat'", "dog'"])
+    for name, seed in [("trays", 0), ("trays-to-check", 1)]:
+        pictures, labels = zip(*tiny.scenes(24, seed), strict=True)
+        rows = [
+            f"{path.name},{';'.join(own) or '[]'}"
+            for path, own in zip(tiny.save_all(tmp_path / name, pictures), labels, strict=True)
+        ]
+        (tmp_path / name / "labels.csv").write_text("\n".join(["file,labels", *rows]))
+    for seed, name in enumerate(["parts/good", "defects/red", "parts-to-check/good", "parts-to-check/red"]):
+        tiny.save_all(tmp_path / name, tiny.parts(12, seed, "red" if "red" in name else None))
     tiny.images("cat", 1, "test")[0].save(tmp_path / "photo.jpg")
     shutil.copytree(ROOT / "configs", tmp_path / "configs")
     (tmp_path / "stream.yaml").write_text(blocks("docs/configuration.md", "yaml")[0][1])

@@ -44,6 +44,9 @@ def test_demo_learn_and_predict_run_once_installed(base, tmp_path, requirement):
     succeed(*PIP, "install", *OFFLINE, "--target", site, requirement(source))
     shutil.rmtree(source)
     assert (site / "bin/nhlora").is_file()
+    assert {path.name for path in site.glob("nhlora_hf/studio/static/*")} == {
+        path.name for path in ROOT.glob("nhlora_hf/studio/static/*")
+    }
 
     tiny.write_folder(tmp_path / "photos", tiny.names("red", 2))
     commands = [

@@ -50,6 +50,7 @@ export function Photos({ query, actions, empty }) {
   if (!sections.length) return empty;
   const all = sections.flatMap(({ ids }) => ids);
   const selected = [...new Set(all.filter((id) => chosen.has(id)))];
+  const canAccept = sections.some(({ kind, ids, cards }) => ids.some((id, index) => chosen.has(id) && (cards[index] ? cards[index].suggestion : kind !== "unknown")));
 
   function select(ids, on) {
     const next = new Set(chosen);
@@ -106,7 +107,7 @@ export function Photos({ query, actions, empty }) {
       <div class="toolbar" role="group" aria-label="Selected photos">
         <span role="status">{selected.length ? `${photos(selected.length)} selected` : "Select photos to change them"}</span>
         {actions.map((action) => (
-          <button key={action} class={`button ${action === actions[0] ? "primary" : ""}`} disabled={!selected.length} onClick={() => apply(action, selected)}>
+          <button key={action} class={`button ${action === actions[0] ? "primary" : ""}`} disabled={!(action === "accept" ? canAccept : selected.length)} onClick={() => apply(action, selected)}>
             {ACTIONS[action].text}
           </button>
         ))}

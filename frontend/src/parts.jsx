@@ -71,11 +71,12 @@ export function Scores({ top }) {
 
 // What the model says of one photo, from /api/look or /api/try.
 export function Answer({ answer, project }) {
-  const unknown = project.kind === "normal" ? "Unknown defect" : "Unlike every class";
+  const unknown = project.kind === "normal" ? "Unknown defect" : `Closest: ${answer.top[0][0]}`;
   const labels = answer.labels && (answer.labels.map(([name]) => name).join(", ") || "No label applies");
   return (
     <div class="answer">
       <p class="verdict" role="status">{labels ?? answer.label ?? unknown}</p>
+      {project.kind === "single" && !answer.label && <p class="wrong">The photo is unlike those that the model has learnt.</p>}
       {answer.anomaly != null && <p class="faint">It looks more unusual than {percent(answer.anomaly)} of good photos.</p>}
       {(answer.top.length > 1 || answer.labels) && <Scores top={answer.top} />}
       <figure>

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from nhlora_hf import Classifier
+from nhlora_hf.learning.state import read_state
 from nhlora_hf.studio import editing, project
 from nhlora_hf.studio.project import Project
 from nhlora_hf.tuner.adapter import Adapter
@@ -25,7 +26,7 @@ def png(image):
 
 def counts(folder):
     adapter = Adapter(Classifier.load(folder).model)
-    return dict(zip(adapter.config.classes, adapter.state.statistics.counts.tolist(), strict=True))
+    return dict(zip(adapter.config.classes, read_state(adapter).statistics.counts.tolist(), strict=True))
 
 
 def test_only_its_own_page_gets_in(studio):

@@ -132,7 +132,7 @@ def test_the_inbox_by_keyboard(taught, page):
         page.keyboard.press("Tab")
     for key in ("ArrowRight", "Enter"):
         page.keyboard.press(key)
-    expect(page.get_by_role("dialog").locator(".verdict")).to_have_text("Unlike every class")
+    expect(page.get_by_role("dialog")).to_contain_text("unlike those that the model has learnt")
     assert_accessible(page)
     for key in ("Escape", "Control+a", "l"):
         page.keyboard.press(key)

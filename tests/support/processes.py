@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from safetensors.torch import load_file
@@ -15,6 +16,7 @@ CONTEXT = multiprocessing.get_context("forkserver")
 # The package imports these only when they are used, which would be once in each process.
 PRELOADED = ["tests.support.tiny", "nhlora_hf.cli.learn", "nhlora_hf.cli.grid", "sklearn.cluster"]
 CONTEXT.set_forkserver_preload(PRELOADED)
+LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 ROOT = Path(__file__).parents[2]
 
 
@@ -48,14 +50,16 @@ def stored_tensors(folder):
     }
 
 
-def launch_two(*words, cwd=ROOT, **environment):
-    """`accelerate launch` with two CPU processes on loopback."""
+def _launcher():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--main_process_port", port]
-    words = [*launcher, "--config_file", ROOT / "configs/accelerate/two_cpus.yaml", *words]
-    return succeed(*words, cwd=cwd, GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0", **environment)
+        return [sys.executable, "-m", "accelerate.commands.launch", "--main_process_port", probe.getsockname()[1]]
+
+
+def launch_two(*words, cwd=ROOT, **environment):
+    """`accelerate launch` with two CPU processes on loopback."""
+    words = [*_launcher(), "--config_file", ROOT / "configs/accelerate/two_cpus.yaml", *words]
+    return succeed(*words, cwd=cwd, GLOO_SOCKET_IFNAME=LOOPBACK, **environment)
 
 
 def succeed(*words, cwd=ROOT, **environment):
@@ -65,3 +69,24 @@ def succeed(*words, cwd=ROOT, **environment):
     )
     assert done.returncode == 0, done.stderr[-4000:]
     return done.stdout
+
+
+def on_two_hosts(folders, *words):
+    """`accelerate launch` as two machines on loopback, each in a folder of its own. Returns what each printed."""
+    launcher = [
+        *_launcher(),
+        "--multi_gpu",
+        "--num_machines",
+        2,
+        "--num_processes",
+        2,
+        "--main_process_ip",
+        "127.0.0.1",
+    ]
+
+    def launch(host):
+        own = {"HF_HOME": str(folders[host] / "cache"), "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": LOOPBACK}
+        return succeed(*launcher, "--machine_rank", host, *words, cwd=folders[host], **own)
+
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(launch, range(2)))
