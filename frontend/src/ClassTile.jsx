@@ -31,26 +31,38 @@ export function ClassTile({ entry, project }) {
 export function NewClass({ project }) {
   const [asked, setAsked] = useState();
   const word = project.kind === "normal" ? "defect" : noun(project);
-  // The photos that are already labelled may or may not show a new label, and only the user knows.
-  const mustAsk = project.kind === "multi_label" && project.photos.images > 0;
-  async function add(name, absent) {
-    setAsked();
-    return act("classes/add", { name, absent });
+  function add(name) {
+    if (!mustAsk(project, name)) return act("classes/add", { name });
+    setAsked(name);
+    return true;
   }
   return (
     <>
-      <NameForm label={`Name of a new ${word}`} button={`Add ${word}`} onSubmit={(name) => (mustAsk ? (setAsked(name), true) : add(name))} />
-      {asked && (
-        <Dialog title={`Add ${asked}`} onClose={() => setAsked()}>
-          <div class="dialog-body">
-            <p>Could any of the photos that you have already labelled show this?</p>
-            <div class="row">
-              <button class="button primary" onClick={() => add(asked, true)}>No, none of them</button>
-              <button class="button" onClick={() => add(asked, false)}>Some may</button>
-            </div>
-          </div>
-        </Dialog>
-      )}
+      <NameForm label={`Name of a new ${word}`} button={`Add ${word}`} onSubmit={add} />
+      {asked && <NewLabelDialog name={asked} onClose={() => setAsked()} />}
     </>
+  );
+}
+
+// The photos that are already labelled may or may not show a new label, and only the user knows.
+export function mustAsk({ kind, photos, classes }, name) {
+  return kind === "multi_label" && photos.images > 0 && !classes.some((own) => own.name.toLowerCase() === name.trim().toLowerCase());
+}
+
+export function NewLabelDialog({ name, onAdded, onClose }) {
+  async function add(absent) {
+    onClose();
+    if (await act("classes/add", { name, absent })) onAdded?.();
+  }
+  return (
+    <Dialog title={`Add ${name}`} onClose={onClose}>
+      <div class="dialog-body">
+        <p>Could any other photo that you have already labelled show this?</p>
+        <div class="row">
+          <button class="button primary" onClick={() => add(true)}>No, none of them</button>
+          <button class="button" onClick={() => add(false)}>Some may</button>
+        </div>
+      </div>
+    </Dialog>
   );
 }

@@ -1,5 +1,6 @@
 // One photo in a grid, the same photo enlarged, and the dialog that labels photos.
 import { useEffect, useState } from "preact/hooks";
+import { NewLabelDialog, mustAsk } from "./ClassTile.jsx";
 import { Answer, Dialog, NameForm, Waiting, pictureOf } from "./parts.jsx";
 import { address, request, store } from "./store.js";
 import { listed, noun, percent, photos } from "./words.js";
@@ -53,9 +54,11 @@ export function Enlarged({ card, onClose }) {
 export function LabelDialog({ count, onLabel, onClose }) {
   const { project } = store;
   const [text, setText] = useState("");
+  const [asked, setAsked] = useState();
   const isMultiLabel = project.kind === "multi_label";
   const names = project.classes.map(({ name }) => name).filter((name) => name.toLowerCase().includes(text.trim().toLowerCase()));
-  const give = (name) => onLabel(isMultiLabel ? "mark" : "label", [name]);
+  const give = (name) => (mustAsk(project, name) ? setAsked(name) : onLabel(isMultiLabel ? "mark" : "label", [name]));
+  if (asked) return <NewLabelDialog name={asked} onAdded={() => onLabel("mark", [asked])} onClose={onClose} />;
   return (
     <Dialog title={`Label ${photos(count)}`} onClose={onClose}>
       <div class="dialog-body">

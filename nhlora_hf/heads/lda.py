@@ -98,6 +98,7 @@ class WhitenedHead(Head):
         return self.whiten(F.normalize(self.whiten(self.standardise(class_means)), dim=1))
 
     def fit(self, statistics: ClassStatistics, patch_gain: float) -> Tensor:
+        """`patch_gain` weights the pooled patches against the CLS token. Returns the expected cosines, as `_fit`."""
         return self.fitter(statistics, patch_gain)(None)
 
     def fitter(self, statistics: ClassStatistics, patch_gain: float) -> Callable[[Fold | None], Tensor]:
@@ -127,15 +128,16 @@ class WhitenedHead(Head):
         most = max(covariance.total, 0) / covariance.ridge
         noise = min(fitted / max(1 - fitted / max(float(statistics.freedom), 1), 1e-6), most)
         # Sampling noise inflates the norm of a small class's mean, which would lower its cosines against those of
-        # large classes. `signals` are the squared norms without the noise, and `signal` is their average.
-        signals = (squared_norms - noise / counts).clamp_min(0.05 * squared_norms)
-        signal = (signals * counts).sum() / counts.sum()
-        norms = (squared_norms * signal / (signal + noise / counts)).sqrt()
+        # large classes. `class_signals` are the squared norms without the noise.
+        class_signals = (squared_norms - noise / counts).clamp_min(0.05 * squared_norms)
+        mean_signal = (class_signals * counts).sum() / counts.sum()
+        # One class's estimate is too noisy to divide by, so each norm shrinks by the share expected for its count.
+        norms = (squared_norms * mean_signal / (mean_signal + noise / counts)).sqrt()
         self.weight = solved * residual_variance**0.5 / norms[:, None]  # the root undoes the scale of `whiten`
         if self.distance is not None:
             self.distance.fit(means, solved, covariance, norms, residual_variance)
-        # A new image has the product `signals` with its own mean, and about the squared norm `signal + noise`.
-        return (signals * signal).sqrt() / (norms * (signal + noise).sqrt())
+        # A new image has the product `class_signals` with its own mean, and a squared norm of signal plus noise.
+        return (class_signals * mean_signal).sqrt() / (norms * (mean_signal + noise).sqrt())
 
 
 class LearntHead(WhitenedHead):

@@ -4,6 +4,7 @@ begin_task   sense, plan, grow
              train (the optimizer's steps, on `objective.task_losses`)
 end_task     consolidate, add a query slot, update the class statistics, fit the head
 
+A query slot is a learnt attention over the patches, whose output the head reads too.
 The continual state changes only in the last line of `end_task`. If a step fails, `open_task.py` restores the weights.
 """
 
@@ -79,7 +80,7 @@ def begin_task(adapter: Any, task: Task, settings: TaskSettings) -> NHLoraTask:
         plan.trains or not task.unlabeled, f"cannot learn without labels, as the adapter would not train: {plan.reason}"
     )
 
-    if plan.trains or not plan.adds_query:
+    if plan.trains or not plan.adds_query:  # only a query slot needs them, and training would make them stale
         summary.patches = None
 
     # Prepare the training images and the teacher, which must see the adapter before it grows.
@@ -124,9 +125,10 @@ def begin_task(adapter: Any, task: Task, settings: TaskSettings) -> NHLoraTask:
 def end_task(adapter: Adapter, current: NHLoraTask, entry: dict[str, Any]) -> None:
     """Freeze what was trained, bring the class statistics up to date, and fit the head. `entry` joins the log."""
     state, task = current.state, current.task
-    untrained = _before_training(adapter, current)
+    before_training = _before_training(adapter, current)
 
-    # Consolidate: drop unused ranks, damp, place the router's keys, then merge and prune slots.
+    # Consolidate: drop unused ranks, scale the task's update down by its share of all images, set the keys by which
+    # the router chooses slots, then merge and prune slots.
     summary, exposures, entry["consolidation"] = _consolidate(adapter, current)
     cache = current.cache
 
@@ -146,7 +148,7 @@ def end_task(adapter: Adapter, current: NHLoraTask, entry: dict[str, Any]) -> No
         discount_shift(adapter, state, summary.classes)
     else:
         trained_rows = current.objective.rows[: len(current.rows)] if current.trains else None
-        _add_classes_and_fit_head(adapter, state, summary, current.head_only, trained_rows, untrained)
+        _add_classes_and_fit_head(adapter, state, summary, current.head_only, trained_rows, before_training)
         entry["indexed"] = _index_images(state, current.cache, current.rows, summary, len(state.log))
     if current.plan.renews:
         state.index.put_in_slots(len(state.queries))

@@ -170,9 +170,15 @@ async def try_photo(studio: Own, request: Request) -> Any:
 
 @api.post("/upload")
 async def upload(
-    studio: Own, request: Request, area: Area, name: str, label: str | None = None, edit: int | None = None
+    studio: Own,
+    request: Request,
+    area: Area,
+    name: str,
+    label: str | None = None,
+    edit: int | None = None,
+    wrappers: int = 0,
 ) -> Any:
-    is_zip, own = name.lower().endswith(".zip"), Upload(area, label, edit)
+    is_zip, own = name.lower().endswith(".zip"), Upload(area, label, edit, wrappers)
     with _scratch(studio, ".zip" if is_zip else "") as path:
         await _receive(request, path, MAX_ZIP_BYTES if is_zip else MAX_PHOTO_BYTES)
         refused = await run_in_threadpool(own.receive, studio, path, name)
@@ -194,7 +200,7 @@ def change_photos(
             for own in dict.fromkeys(ids)
             if own in known and (known[own].area == "bin") == (action == "restore")
         ]
-        suggestions = {photo.id: views.suggestion(studio, photo) for photo in found} if action == "accept" else {}
+        suggestions = {photo.id: views.suggestion(studio, photo) for photo in found}
         found = [photo for photo in found if action != "accept" or suggestions[photo.id] is not None]
         listed = ", ".join(labels) or "no label"
         title = {
@@ -215,9 +221,9 @@ def change_photos(
                 elif action == "restore":
                     editing.restore(edit, photo)
                 elif action in ("mark", "unmark"):
-                    editing.mark(edit, photo, area, names, action == "mark")
+                    editing.mark(edit, photo, area, names, action == "mark", suggestions[photo.id] or [])
                 elif action in ("label", "accept"):
-                    editing.place(edit, photo, area, suggestions.get(photo.id, names))
+                    editing.place(edit, photo, area, names if action == "label" else suggestions[photo.id])
                 else:
                     editing.place(edit, photo, action, None)
     return {"title": title, "edit": edit.id, "skipped": len(set(ids)) - len(found)}
@@ -315,6 +321,7 @@ def change_version(
                 edit.set("in_use", name)
             return {"title": title, "edit": edit.id}
         require(not studio.job or studio.job.status != "running", "Wait for the work that is running, or cancel it")
+        require(version.own_tasks(studio.versions).start, f"{name} was learnt from nothing, so use another version")
         added = version.added_images(studio.versions)
         found = [photo for photo in studio.photos_in("images") if photo.key in added]
         require(found, f"None of the photos that {name} added is still in a class")

@@ -200,19 +200,25 @@ def place(edit: Edit, photo: Photo, area: str, labels: list[str] | None) -> None
         edit.annotate(path, {name: int(name in labels) for name in project.classes})
 
 
-def mark(edit: Edit, photo: Photo, area: str, labels: list[str], present: bool) -> None:
-    """With several labels: say that a photo shows these, or does not, and leave its others as they are."""
+def mark(edit: Edit, photo: Photo, area: str, labels: list[str], present: bool, suggested: list[str]) -> None:
+    """With several labels: say that a photo shows these, or does not. Its others stay as they are, or as suggested."""
     require(edit.project.is_multi_label, "A photo has one class in this project")
     if edit.project.labels_of(photo) is None:
-        place(edit, photo, area, labels if present else [])
+        place(edit, photo, area, [own for own in suggested if own not in labels] + (labels if present else []))
     else:
         edit.annotate(photo.path, edit.project.cells[photo.path] | dict.fromkeys(labels, int(present)))
 
 
 def restore(edit: Edit, photo: Photo) -> None:
-    """From the bin, to where it was."""
-    original = "/".join(photo.path.split("/")[2:])
-    edit.move(photo.path, original if original.startswith(("images/", "checks/", "inbox/")) else f"inbox/{photo.name}")
+    """From the bin, to where it was. Its class may have another name by now, or be retired, and then returns."""
+    project, (area, *inside) = edit.project, photo.path.split("/")[2:] or [""]
+    if area not in ("images", "checks", "inbox") or not inside:
+        area, inside = "inbox", [photo.name]
+    if area == "inbox" or project.is_multi_label or len(inside) == 1:
+        edit.move(photo.path, "/".join([area, *inside]))
+    else:
+        name = add_class(edit, project.present_names().get(class_name(inside[0])) or inside[0])
+        edit.move(photo.path, destination(edit, area, [name], "/".join(inside[1:])))
 
 
 def rename_class(edit: Edit, old: str, text: str) -> None:
@@ -222,6 +228,9 @@ def rename_class(edit: Edit, old: str, text: str) -> None:
     name = next((own for own in others if own.casefold() == name.casefold()), name)
     if name == old:
         return
+    if name.casefold() == old.casefold() and not project.is_multi_label:  # many file systems take these for one folder
+        rename_class(edit, old, between := secrets.token_hex(8))
+        old = between
     normal = project.settings["normal"]
     require(
         name not in others or normal not in (old, name),

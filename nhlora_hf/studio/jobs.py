@@ -60,6 +60,15 @@ def _examples(items: list[Item]) -> Examples:
     return examples.with_annotations(Annotations.of(statements))
 
 
+def _new_classifier(start: dict[str, Any]) -> Classifier:
+    """With the backbone and the image size of the version that it is to be `like`, if there is one."""
+    if not start["like"]:
+        return Classifier.create(start["base_model"], image_size=start["image_size"])
+    old = _classifier(start["like"])
+    size = old.processor.crop_size if old.processor.do_center_crop else old.processor.size
+    return Classifier.create(old.model.name_or_path, image_size=size["height"])
+
+
 def learn(
     progress: Progress,
     source: Path | None,
@@ -74,7 +83,7 @@ def learn(
         classifier, kind = _classifier(source), {}
         _loaded.clear()  # it is about to change
     else:
-        classifier, kind = Classifier.create(start["base_model"], image_size=start["image_size"]), start["kind"]
+        classifier, kind = _new_classifier(start), start["kind"]
     # A merge names its target as it is called now.
     for step in ({"rename": edits["rename"], "retire": edits["retire"]}, {"merge": edits["merge"]}):
         if any(step.values()):

@@ -13,6 +13,7 @@ import shutil
 import sqlite3
 import threading
 import time
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,6 +38,7 @@ PRAGMA synchronous = NORMAL;
 CREATE TABLE IF NOT EXISTS digests (stamp TEXT PRIMARY KEY, digest BLOB, problem TEXT);
 CREATE TABLE IF NOT EXISTS answers (version TEXT, image INTEGER, answer TEXT, PRIMARY KEY (version, image));
 CREATE TABLE IF NOT EXISTS findings (kind TEXT PRIMARY KEY, content TEXT);
+CREATE TABLE IF NOT EXISTS sheets (area TEXT PRIMARY KEY, stamp TEXT);
 CREATE TABLE IF NOT EXISTS edits (id INTEGER PRIMARY KEY, time REAL, title TEXT, steps TEXT, undone INTEGER);
 """
 Cells = dict[str, int]  # of one photo: 1 or 0 for each label that it is annotated for
@@ -77,6 +79,7 @@ class Project:
         self.problem: str | None = None  # with a file that the user has edited
         self.revision = 0  # it rises with every change
         self._seen: object = None
+        self._has_stray_rows = False  # in a sheet, whose photos may be yet to arrive
         self._scanned = 0.0
         self.refresh()
 
@@ -96,6 +99,7 @@ class Project:
                     known[path] if path in known and known[path].stamp == stamp else self._photo(path, stamp)
                 )
             self.revision += 1
+            self._seen = None if self._has_stray_rows else self._seen
         if self._seen != self._text_stamps():
             self._read_texts()
         self._scanned = time.monotonic()
@@ -119,7 +123,7 @@ class Project:
                 if entry.is_dir():
                     yield from self._walk(path)
                 elif entry.is_file() and (path in self.photos or not File(Path(entry.name)).is_sidecar):
-                    yield path, _stamp(entry.stat())
+                    yield path, _stamp(os.stat(entry))  # noqa: PTH116  # on Windows, `entry.stat()` has no inode
             except OSError:
                 continue
 
@@ -163,6 +167,16 @@ class Project:
             return sorted({*self.settings["labels"], *set().union(*cells)})
         return sorted(self.folders["images"])
 
+    def present_names(self) -> dict[str, str | None]:
+        """What each former name of a class stands for now: another name, or None if it was retired."""
+        present, retired = set(self.classes), self.settings["retired"]
+        former = dict(zip(retired, retired, strict=True)) | self.settings["renamed"]
+        return {
+            old: None if new in retired and new not in present else new
+            for old, new in former.items()
+            if old not in present
+        }
+
     def labels_of(self, photo: Photo) -> list[str] | None:
         """Its class, or the labels that it shows. None if nobody has said."""
         if self.is_multi_label:
@@ -193,9 +207,22 @@ class Project:
             for area in ("images", "checks", "bin") if self.is_multi_label else ():
                 if (sheet := self.sheet(area)).exists():
                     start = sheet.parent.relative_to(self.root)
-                    self.cells |= {(start / file).as_posix(): own for file, own in _read_sheet(sheet).items()}
+                    rows = {(start / file).as_posix(): own for file, own in _read_sheet(sheet).items()}
+                    self.cells |= self._matched(rows, area)
         except NHLoraError as error:
             self.problem = str(error)
+        self._has_stray_rows = not self.cells.keys() <= self.photos.keys()
+
+    def _matched(self, rows: dict[str, Cells], area: str) -> dict[str, Cells]:
+        """A row whose path leads to no photo stands for the one of that name, if only one has it and has no row."""
+        named = defaultdict(list)
+        for path, photo in self.photos.items():
+            if photo.area == area and path not in rows:
+                named[photo.name].append(path)
+        stray = {path: path.rpartition("/")[2] for path in rows if path not in self.photos}
+        times = Counter(stray.values())
+        found = {path: named[name][0] for path, name in stray.items() if times[name] == len(named[name]) == 1}
+        return {found.get(path, path): own for path, own in rows.items()}
 
     def save_settings(self) -> None:
         atomic_write(self.root / SETTINGS_NAME, json.dumps(self.settings, indent=2))
@@ -204,7 +231,8 @@ class Project:
     def save_sheet(self, area: str) -> None:
         """As one-hot columns, in which a blank cell means not annotated."""
         sheet = self.sheet(area)
-        if sheet.exists() and _one_hot_rows(sheet) is None:  # the user's own layout, perhaps with further columns
+        written = self.db.execute("SELECT stamp FROM sheets WHERE area = ?", (area,)).fetchone()
+        if sheet.exists() and written != (_stamp(sheet.stat()),):  # the user's own, which may hold more than we read
             (self.root / "bin").mkdir(exist_ok=True)
             shutil.copy(sheet, self.root / "bin" / f"labels-{time.time_ns()}.csv")
         is_own = [path for path in self.cells if path.partition("/")[0] in (area, *["inbox"] * (area == "images"))]
@@ -217,6 +245,7 @@ class Project:
             writer.writerow([as_cell(file), *(self.cells[path].get(name, "") for name in names)])
         if is_own:
             atomic_write(sheet, text.getvalue() if text.getvalue().isascii() else MARK + text.getvalue())
+            self.db.execute("INSERT OR REPLACE INTO sheets VALUES (?, ?)", (area, _stamp(sheet.stat())))
         else:
             sheet.unlink(missing_ok=True)
         self._seen = self._text_stamps()

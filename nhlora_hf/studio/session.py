@@ -113,6 +113,10 @@ class Studio:
     def changes(self) -> Changes:
         return self.memo("changes", lambda: changes_since(self.project, self.in_use))
 
+    def present_name(self, name: str) -> str | None:
+        """Of a class that a version knows. None if it has been retired since."""
+        return self.memo("names", self.project.present_names).get(name, name)
+
     def photos_in(self, place: str) -> list[Photo]:
         return self.memo(
             place, lambda: [own for own in self.project.photos.values() if self.project.place_of(own) == place]
@@ -199,11 +203,12 @@ class Studio:
                 source, changes = None, changes_since(project, None)
             require(any(changes.counts().values()), "There is nothing new to learn")
             kind = {"multi_label": self.kind == "multi_label", "normal": self.normal}
+            start = self.start | {"kind": kind, "like": self.in_use and self.in_use.folder}
             edits = {key: getattr(changes, key) for key in ("rename", "merge", "retire")}
             items = self._items(changes.removed, labelled=False), self._items(changes.new + changes.relabelled)
         staged = self.work / job.id
         outcome = self.learner.call(
-            "learn", source and source.folder, self.start | {"kind": kind}, edits, *items, staged, progress=job.report
+            "learn", source and source.folder, start, edits, *items, staged, progress=job.report
         )
         with project.lock:
             job.report("saving", 0, 0)

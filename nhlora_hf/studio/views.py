@@ -68,12 +68,11 @@ def _said(answer: dict[str, Any], kind: str) -> list[str] | None:
 
 
 def _is_right(studio: Studio, version: Version, photo: Photo, answer: dict[str, Any]) -> bool:
-    renamed, labels = studio.project.settings["renamed"], studio.project.labels_of(photo) or []
-    known = {renamed.get(name, name) for name in version.classes}
-    said = [renamed.get(name, name) for name in _said(answer, version.kind) or ()]
+    labels = studio.project.labels_of(photo) or []
+    said = list(map(studio.present_name, _said(answer, version.kind) or ()))
     if version.kind == "multi_label":
         return all((name in said) == bool(value) for name, value in studio.project.cells.get(photo.path, {}).items())
-    if version.kind == "normal" and not known.issuperset(labels):  # a defect that it has no name for
+    if version.kind == "normal" and labels[0] not in map(studio.present_name, version.classes):  # an unnamed defect
         return said != [studio.normal]
     return said == labels
 
@@ -94,8 +93,9 @@ def versions(studio: Studio) -> list[dict[str, Any]]:
         outcomes = _checked(studio, version)
         waiting = sum(not own.problem and own.key not in studio.answers(version) for own in studio.photos_in("checks"))
         checks = {"checked": len(outcomes), "right": sum(is_right for _, is_right in outcomes), "waiting": waiting}
-        added = any(version.log[position]["images"] for position in version.own_tasks(studio.versions))
-        facts = {"name": version.name, "time": version.time, "classes": len(version.classes), "added_photos": added}
+        tasks = version.own_tasks(studio.versions)
+        added = tasks.start > 0 and any(version.log[position]["images"] for position in tasks)
+        facts = {"name": version.name, "time": version.time, "classes": len(version.classes), "can_take_back": added}
         found.append(facts | checks | {"changes": version.changes(studio.versions)})
     return found
 
@@ -129,7 +129,17 @@ def suggestion(studio: Studio, photo: Photo) -> list[str] | None:
     answer = studio.in_use and studio.answers(studio.in_use).get(photo.key or 0)
     if not answer or (answer["label"] is None and studio.kind != "multi_label"):
         return None
-    return [studio.project.settings["renamed"].get(name, name) for name in _said(answer, studio.kind) or ()]
+    names = list(dict.fromkeys(filter(None, map(studio.present_name, _said(answer, studio.kind) or ()))))
+    return names if names or studio.kind == "multi_label" else None
+
+
+def _choices(studio: Studio, answer: dict[str, Any]) -> list[tuple[str, float]]:
+    """The likeliest classes that still exist, under their present names."""
+    scores: dict[str, float] = defaultdict(float)
+    for name, score in answer["top"]:
+        if present := studio.present_name(name):
+            scores[present] = min(scores[present] + score, 1)
+    return sorted(scores.items(), key=lambda item: -item[1])[:3]
 
 
 def _card(studio: Studio, photo: Photo) -> dict[str, Any]:
@@ -144,33 +154,30 @@ def _card(studio: Studio, photo: Photo) -> dict[str, Any]:
     return card
 
 
+def _certainty(studio: Studio, answer: dict[str, Any]) -> float:
+    if studio.kind == "multi_label":
+        return min(max(score, 1 - score) for _, score in answer["top"])
+    if studio.normal and answer["label"] == studio.normal:  # doubtful only as it nears the threshold
+        return min(answer["score"], 1 - answer["anomaly"] ** 8)
+    return answer["score"]
+
+
 def _inbox(studio: Studio) -> list[Section]:
-    answers = studio.answers(studio.in_use) if studio.in_use else {}
-    free = {photo.id: photo for photo in studio.photos_in("inbox")}
-    found, sections = studio.findings("groups"), []
-    for ids in found["groups"] if studio.in_use and found.get("version") == studio.in_use.fingerprint else ():
-        if group := [free.pop(own) for own in ids if own in free]:
-            sections.append(("group", group))
-
-    def certainty(photo: Photo) -> float:
-        answer = answers[photo.key or 0]
-        if studio.kind == "multi_label":
-            return min(max(score, 1 - score) for _, score in answer["top"])
-        return (
-            min(answer["score"], 1 - answer["anomaly"] ** 8)
-            if answer["label"] == studio.normal and studio.normal
-            else answer["score"]
-        )
-
-    waiting = [photo for photo in free.values() if not answers.get(photo.key or 0)]
-    scored = sorted((photo for photo in free.values() if answers.get(photo.key or 0)), key=certainty)
-    known = [photo for photo in scored if suggestion(studio, photo) is not None]
+    version, found = studio.in_use, studio.findings("groups")
+    answers, photos = studio.answers(version) if version else {}, studio.photos_in("inbox")
+    certainties = {own.id: _certainty(studio, answer) for own in photos if (answer := answers.get(own.key or 0))}
+    scored = sorted((own for own in photos if own.id in certainties), key=lambda own: certainties[own.id])
+    is_known = {own.id: suggestion(studio, own) is not None for own in scored}
+    unsure = {own.id: own for own in scored if not is_known[own.id] or certainties[own.id] < SURE}
+    sure = [own for own in scored if own.id not in unsure]
+    grouped = found["groups"] if version and found.get("version") == version.fingerprint else []
+    groups = [[unsure.pop(own) for own in ids if own in unsure] for ids in grouped if len(unsure.keys() & ids) > 1]
     return [
-        ("doubtful", [photo for photo in known if certainty(photo) < SURE]),
-        *sections,
-        ("unknown", [photo for photo in scored if suggestion(studio, photo) is None]),
-        ("sure", [photo for photo in known if certainty(photo) >= SURE]),
-        ("waiting", waiting),
+        ("doubtful", [own for own in unsure.values() if is_known[own.id]]),
+        *(("group", group) for group in groups),
+        ("unknown", [own for own in unsure.values() if not is_known[own.id]]),
+        ("sure", sure),
+        ("waiting", [own for own in photos if own.id not in certainties]),
     ]
 
 
@@ -217,7 +224,11 @@ def page(studio: Studio, found: list[Section], limit: int) -> dict[str, Any]:
     def card(kind: str, photo: Photo) -> dict[str, Any]:
         own = _card(studio, photo) | {"area": photo.area}
         if studio.project.place_of(photo) == "inbox" and (answer := answers.get(photo.key or 0)):
-            own |= {"top": answer["top"][:3], "anomaly": answer["anomaly"], "suggestion": suggestion(studio, photo)}
+            own |= {
+                "top": _choices(studio, answer),
+                "anomaly": answer["anomaly"],
+                "suggestion": suggestion(studio, photo),
+            }
         return own | ({"looks_like": suspects[photo.id]} if kind == "suspects" else {})
 
     shown = [

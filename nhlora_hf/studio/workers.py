@@ -78,7 +78,10 @@ def _work(pipe: Any, niceness: int) -> None:
     jobs = import_module(JOBS)
     jobs.quieten()
     while True:
-        job, args = pipe.recv()
+        try:
+            job, args = pipe.recv()
+        except EOFError:  # the studio has ended
+            return
         try:
             pipe.send(("done", getattr(jobs, job)(lambda *news: pipe.send(("progress", news)), *args)))
         except Exception as error:

@@ -1,6 +1,7 @@
 """The adapted linear layer.
 
-For an image x, with the core's gate g and the router's weight w_s(x) of each slot s, it computes
+The core is a LoRA update that all images share, and each slot is one that a router applies to some images. With the
+core's gate g and the router's weight w_s(x) of each slot s, the layer computes
 
     y = W x + g B_core A_core x + sum over s of w_s(x) B_s A_s x
 
@@ -31,10 +32,10 @@ class Mix:
     """How each image combines the ranks of a block's core and slots."""
 
     coefficients: Tensor  # [B, total rank]: gate, routing and rank masks
-    columns: Tensor | None = None  # [B, fewer]: the coefficients that may be nonzero, if an image uses only some slots
+    columns: Tensor | None = None  # [B, used ranks]: indices into `coefficients`, if an image uses only some slots
     slots: list[int] | None = None  # if given, the coefficients cover only the core and these slots
 
-    def worth_gathering(self, tokens: int) -> Tensor | None:
+    def columns_to_gather(self, tokens: int) -> Tensor | None:
         if self.columns is None:
             return None
         total, used = self.coefficients.shape[1], self.columns.shape[1]
@@ -136,7 +137,7 @@ class Factors(AdapterPart):
         inputs = inputs.to(down.dtype)
         in_place = not torch.is_grad_enabled()
 
-        columns = mix.worth_gathering(inputs.shape[1])
+        columns = mix.columns_to_gather(inputs.shape[1])
         if columns is None:
             hidden = (F.linear(inputs, down) * mix.coefficients.unsqueeze(1)).to(outputs.dtype)
             add = Tensor.addmm_ if in_place else Tensor.addmm

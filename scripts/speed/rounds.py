@@ -24,7 +24,7 @@ from nhlora_hf import Classifier, NHLoraConfig
 SIDE = 16
 
 
-def _classifier(scratch: Path, width: int, patch: int, config: NHLoraConfig) -> Classifier:
+def random_classifier(scratch: Path, width: int, patch: int, config: NHLoraConfig) -> Classifier:
     torch.manual_seed(0)
     shape = {"hidden_size": width, "intermediate_size": width, "num_hidden_layers": 4, "num_attention_heads": 2}
     ViTModel(ViTConfig(image_size=SIDE, patch_size=patch, **shape)).save_pretrained(scratch / "base")
@@ -54,7 +54,7 @@ def stream(scratch: Path, images: int) -> dict[str, float]:
             pixels = (means[number % 10] + chance.normal(0, 20, means[0].shape)).clip(0, 255)
             yield {"image": Image.fromarray(pixels.astype(np.uint8)), "label": str(number % 10)}
 
-    classifier, data = _classifier(scratch, 32, 8, NHLoraConfig()), datasets.IterableDataset.from_generator(rows)
+    classifier, data = random_classifier(scratch, 32, 8, NHLoraConfig()), datasets.IterableDataset.from_generator(rows)
     started = time.perf_counter()
     classifier.learn(data, scratch / "adapter", use_cpu=True, disable_tqdm=True)
     found = {"learn_seconds": time.perf_counter() - started, "learn_gb": _peak_gigabytes()}
@@ -64,7 +64,7 @@ def stream(scratch: Path, images: int) -> dict[str, float]:
 
 
 def many_classes(scratch: Path, classes: int) -> float:
-    classifier = _classifier(scratch, 32, 8, NHLoraConfig())
+    classifier = random_classifier(scratch, 32, 8, NHLoraConfig())
     classifier.learn(_images(range(classes), 2), scratch / "all", use_cpu=True, max_steps=2, disable_tqdm=True)
     return _peak_gigabytes()
 

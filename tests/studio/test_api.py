@@ -4,6 +4,7 @@ import io
 import random
 import shutil
 import zipfile
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -26,7 +27,12 @@ def png(image):
 
 def counts(folder):
     adapter = Adapter(Classifier.load(folder).model)
-    return dict(zip(adapter.config.classes, read_state(adapter).statistics.counts.tolist(), strict=True))
+    classes, found = adapter.config.classes, Counter()
+    for number, count in zip(
+        adapter.config.row_classes or range(len(classes)), read_state(adapter).statistics.counts, strict=True
+    ):
+        found[classes[number]] += int(count)
+    return found
 
 
 def test_only_its_own_page_gets_in(studio):
@@ -161,6 +167,64 @@ def test_any_edits_can_be_undone_and_none_loses_a_file(tmp_path, kind, seed):
     for number in reversed(edits):
         assert not editing.undo(own, number).skipped
     assert state(own) == state(Project(tmp_path)) == before
+
+
+def test_a_users_own_sheet_is_read_by_bare_names_and_kept_before_it_is_rewritten(tmp_path):
+    (tmp_path / "labels.csv").write_text(sheet := "file,bolt,nut\n000.png,1,0\n001.png,0,1\nlost.png,1,1\n")
+    own = Project(tmp_path)
+    tiny.save_all(tmp_path / "images", tiny.parts(3))
+    own.refresh()
+    for is_present in (False, True):
+        with editing.editing(own, "a change") as edit:
+            editing.mark(edit, own.photos["images/002.png"], "images", ["bolt"], is_present, ["bolt", "nut"])
+    own = Project(tmp_path)
+    assert list(map(own.labels_of, own.photos.values())) == [["bolt"], ["nut"], ["bolt", "nut"]]
+    assert [path.read_text() for path in tmp_path.glob("bin/labels-*.csv")] == [sheet]
+
+
+def test_a_drop_is_read_as_the_same_folders_are_in_the_project(studio):
+    content = png(tiny.parts(1)[0])
+    drops = [
+        (["cat/front/1.png", "dog/front/1.png"], ["cat/1.png", "dog/1.png"]),
+        (["all/train/owl/2.png", "all/test/fox/2.png", "all/loose.png"], ["fox/2.png", "owl/2.png"]),
+        (["cat/day/3.png", "cat/night/4.png"], ["cat/3.png", "cat/4.png"]),
+    ]
+    for paths, expected in drops:
+        before = studio.files("images")
+        with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+            for path in paths:
+                archive.writestr(path, content)
+        studio.api("upload", file.getvalue(), area="images", name="drop.zip")
+        assert [own for own in studio.files("images") if own not in before] == expected
+    assert studio.files("inbox") == ["loose.png"]
+
+
+def test_former_names_do_not_return_by_the_inbox_or_the_bin(studio):
+    tiny.write_folder(studio.root / "images", CLASSES)
+    studio.learn()
+    studio.api("photos/discard", {"ids": studio.ids("images", 12, name="red")[:1]})
+    studio.api("classes/rename", {"name": "red", "to": "Red"})
+    studio.api("photos/restore", {"ids": studio.ids("bin", 1)})
+    studio.api("classes/retire", {"name": "blue"})
+    tiny.save_all(studio.root / "inbox", [tiny.images(name, 1, "test", noise=10)[0] for name in ("red", "blue")])
+
+    def cards():
+        found = [card for own in studio.api("photos", place="inbox")["sections"] for card in own["cards"]]
+        return len(found) == 2 and all("top" in card for card in found) and found
+
+    assert {name for card in eventually(cards) for name, _ in card["top"]} == {"Red", "green"}
+    assert studio.api("photos/accept", {"ids": studio.ids("inbox", 2)})["skipped"] == 1
+    assert counts(studio.learn()) == {"Red": 13, "green": 12}
+
+
+def test_learning_afresh_keeps_the_backbone_and_the_size_and_cannot_be_taken_back(studio, base, tmp_path):
+    other = shutil.copytree(base, tmp_path / "other-vit")
+    images = tiny.write_folder(studio.root / "images", CLASSES)
+    Classifier.create(str(other), image_size=24).learn(images, studio.root / "versions/v1")
+    studio.api("learn", {"afresh": True})
+    new = Classifier.load(studio.root / "versions" / studio.finish()["version"])
+    assert (new.model.name_or_path, new.processor.size["height"]) == (str(other), 24)
+    assert studio.send("/api/versions/take_back", {"name": "v2"})[0] == 400 and not studio.files("inbox")
 
 
 def test_a_second_studio_on_the_folder_is_refused(studio, cli):

@@ -276,10 +276,9 @@ def test_good_samples_only(studio, page, tmp_path):
 def test_several_labels(studio, page, tmp_path):
     page.get_by_label("Several labels on a photo").check()
     says(page, "Add photos with each label")
-    for name in ("red", "blue"):
-        page.get_by_label("Name of a new label").fill(name)
-        press(page, "Add label")
-        says(page, f"Added {name}")
+    page.get_by_label("Name of a new label").fill("red")
+    press(page, "Add label")
+    says(page, "Added red")
     scenes = tiny.scenes(24)
     paths = tiny.save_all(studio.root / "inbox", [image for image, _ in scenes])
     visit(page, "Inbox")
@@ -294,6 +293,8 @@ def test_several_labels(studio, page, tmp_path):
             page.get_by_label(f"Select {path.name}").click()
         press(page, "Label…")
         page.keyboard.type(f"{name}\n")
+        if name == "blue":  # it is new
+            press(page, "No, none of them")
         says(page, f"Added {name} to")
     learn(page, "v1")
     visit(page, "Start")

@@ -41,7 +41,9 @@ export function Start({ project }) {
           <div class="tiles">{project.classes.slice(0, MAX_TILES).map((entry) => <ClassTile key={entry.name} entry={entry} project={project} />)}</div>
           {further > 0 && <p>The other {further} are under <a href="#/classes">{nouns(project)}</a>.</p>}
           <AddPhotos camera={false} onFiles={(files) => upload(files, "images")}>
-            Already sorted? Drop folders or a zip here. Each folder becomes a {noun(project)}, and loose photos go to the inbox.
+            {project.kind === "multi_label"
+              ? "Drop photos with several labels here, and label them in the inbox."
+              : "Already sorted? Drop folders or a zip here. Each folder becomes a class, and loose photos go to the inbox."}
           </AddPhotos>
         </section>
         <div>

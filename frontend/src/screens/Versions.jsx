@@ -33,7 +33,7 @@ export function Versions({ project }) {
               <Accuracy {...version} />
               <div class="row">
                 {name !== project.in_use && <button class="button primary" onClick={() => act("versions/use", { name })}>Use this version</button>}
-                {version.added_photos && version !== versions.at(-1) && (
+                {version.can_take_back && (
                   <button class="button" disabled={isBusy} title="Move the photos that it added to the inbox, and make a version without them" onClick={() => act("versions/take_back", { name })}>
                     Take its photos back
                   </button>
