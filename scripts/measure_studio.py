@@ -90,7 +90,9 @@ def large(scratch: Path) -> dict[str, Any]:
         found: dict[str, Any] = {"while_learning": screens(page, leaving_out="versions")}
         assert page.get_by_role("button", name="Cancel").is_visible(), "the round ended before the screens were timed"
         page.get_by_text("Version v1 is ready").wait_for()
+        found["while_scoring"] = screens(page)
         page.goto(f"{page.url.partition('#')[0]}#/inbox")
+        page.locator(".card").first.wait_for()
         page.locator(".section.waiting").wait_for(state="detached")
         found["idle"] = screens(page)
         add("images/000", means[0], range(100, 120))

@@ -2,7 +2,7 @@
 import { useEffect, useReducer, useRef, useState } from "preact/hooks";
 
 const POLL_MS = 1000;
-const BUSY_POLL_MS = 400;
+const BUSY_POLL_MS = 250;
 
 export const store = {
   project: null, // the answer of /api/state
@@ -54,9 +54,10 @@ export async function refresh() {
   if (number === asked) update(changes);
 }
 
-async function poll() {
-  if (!document.hidden || !store.project) await refresh();
-  setTimeout(poll, store.project?.job?.status === "running" ? BUSY_POLL_MS : POLL_MS);
+async function poll(waited = POLL_MS) {
+  const isDue = waited >= POLL_MS || store.project?.job?.status === "running";
+  if (isDue && (!document.hidden || !store.project)) await refresh();
+  setTimeout(poll, BUSY_POLL_MS, (isDue ? 0 : waited) + BUSY_POLL_MS);
 }
 
 export function announce(text, edit) {

@@ -299,7 +299,7 @@ def cancel(studio: Own) -> None:
 @api.get("/versions")
 def versions(studio: Own) -> Any:
     with _current(studio):
-        return studio.memo("versions", lambda: views.versions(studio))
+        return studio.memo("versions", lambda: views.versions(studio), uses_answers=True)
 
 
 @api.get("/compare")

@@ -79,6 +79,7 @@ class Project:
         self.problem: str | None = None  # with a file that the user has edited
         self.revision = 0  # it rises with every change
         self._seen: object = None
+        self._has_sheet = False
         self._has_stray_rows = False  # in a sheet, whose photos may be yet to arrive
         self._scanned = 0.0
         self.refresh()
@@ -158,7 +159,7 @@ class Project:
 
     @property
     def is_multi_label(self) -> bool:
-        return self.settings["kind"] == "multi_label" or (not self.settings["kind"] and self.sheet("images").exists())
+        return self.settings["kind"] == "multi_label" or (not self.settings["kind"] and self._has_sheet)
 
     @property
     def classes(self) -> list[str]:
@@ -199,6 +200,7 @@ class Project:
 
     def _read_texts(self) -> None:
         self._seen, self.problem, self.cells = self._text_stamps(), None, {}
+        self._has_sheet = self.sheet("images").exists()
         self.revision += 1
         try:
             path = self.root / SETTINGS_NAME

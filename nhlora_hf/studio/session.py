@@ -66,6 +66,7 @@ class Studio:
         self._answers: dict[str, dict[int, Any]] = {}
         self._memo: dict[str, tuple[object, Any]] = {}
         self._failed: set[str] = set()  # versions that could not be loaded
+        self._found = 0  # how often answers or findings have arrived
         self._wake = threading.Event()
         self.refresh()
 
@@ -77,10 +78,16 @@ class Studio:
             self.project.revision += 1
         self._wake.set()
 
-    def memo(self, name: str, compute: Callable[[], Any]) -> Any:
-        """Worked out once for each state of the project."""
-        if self._memo.get(name, (None,))[0] != self.project.revision:
-            self._memo[name] = self.project.revision, compute()
+    @property
+    def revision(self) -> int:
+        """It rises whenever a screen may have changed."""
+        return self.project.revision + self._found
+
+    def memo(self, name: str, compute: Callable[[], Any], uses_answers: bool = False) -> Any:
+        """Worked out once for each state of the project, and if it `uses_answers` or findings, of those too."""
+        revision = self.revision if uses_answers else self.project.revision
+        if self._memo.get(name, (None,))[0] != revision:
+            self._memo[name] = revision, compute()
         return self._memo[name][1]
 
     @property
@@ -143,7 +150,7 @@ class Studio:
     def _keep_findings(self, kind: str, content: dict[str, Any]) -> None:
         with self.project.lock:
             self.project.db.execute("INSERT OR REPLACE INTO findings VALUES (?, ?)", (kind, json.dumps(content)))
-            self.project.revision += 1
+            self._found += 1
 
     def _items(self, photos: list[Photo], labelled: bool = True) -> list[tuple[str, Any, Any]]:
         def stated(photo: Photo) -> Any:
@@ -300,8 +307,9 @@ class Studio:
                         "INSERT OR REPLACE INTO answers VALUES (?, ?, ?)",
                         (version.fingerprint, photo.key, json.dumps(answer)),
                     )
-            self.project.revision += 1
-            self.project.refresh(IDLE_SECONDS if found and all(found) else 0)
+            self._found += 1
+            if not (found and all(found)):  # a photo may have moved
+                self.project.refresh()
         return True
 
     def _group_inbox(self) -> bool:

@@ -25,19 +25,24 @@ Section = tuple[str, list[Photo]]
 def state(studio: Studio) -> dict[str, Any]:
     """What every screen needs, and asks for again and again."""
     project, version = studio.project, studio.in_use
-    facts = {"name": printable(project.root.name), "root": printable(project.root), "revision": project.revision}
+    facts = {"name": printable(project.root.name), "root": printable(project.root), "revision": studio.revision}
     facts |= {"kind": studio.kind, "normal": studio.normal, "problem": project.problem or studio.problem}
     facts |= {"in_use": version and version.name, "job": studio.job and studio.job.view()}
-    return facts | studio.memo("state", lambda: _counts(studio))
+    return facts | studio.memo("state", lambda: _counts(studio), uses_answers=True)
+
+
+def _covers(studio: Studio) -> dict[str, list[str]]:
+    covers: dict[str, list[str]] = defaultdict(list)
+    for photo in studio.photos_in("images"):
+        for name in studio.project.labels_of(photo) or ():
+            if len(covers[name]) < COVER_PHOTOS and not photo.problem:
+                covers[name].append(photo.id)
+    return covers
 
 
 def _counts(studio: Studio) -> dict[str, Any]:
     project, version, changes = studio.project, studio.in_use, studio.changes
-    covers: dict[str, list[str]] = defaultdict(list)
-    for photo in studio.photos_in("images"):
-        for name in project.labels_of(photo) or ():
-            if len(covers[name]) < COVER_PHOTOS and not photo.problem:
-                covers[name].append(photo.id)
+    covers = studio.memo("covers", lambda: _covers(studio))
     outcomes = _checked(studio, version) if version else []
     wrong = Counter(name for photo, is_right in outcomes if not is_right for name in project.labels_of(photo) or ())
     # The model may know a class whose photos were never in this project.
@@ -201,13 +206,8 @@ def _problems(studio: Studio) -> list[Section]:
 def sections(studio: Studio, place: str, name: str | None, search: str) -> list[Section]:
     """The photos of a screen, in order. `name` is a class, and `search` part of a file's name."""
     if place in ("inbox", "problems"):
-        return [
-            section
-            for section in studio.memo(
-                f"sections of {place}", lambda: (_inbox if place == "inbox" else _problems)(studio)
-            )
-            if section[1]
-        ]
+        found = studio.memo(f"sections of {place}", lambda: (_inbox if place == "inbox" else _problems)(studio), True)
+        return [section for section in found if section[1]]
     photos = [
         photo for photo in studio.photos_in(place) if name is None or name in (studio.project.labels_of(photo) or ())
     ]

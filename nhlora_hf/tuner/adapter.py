@@ -20,7 +20,7 @@ from nhlora_hf.heads.features import Batch, Pooling, join_features, query_inputs
 from nhlora_hf.tuner.bank import Bank
 from nhlora_hf.tuner.config import NHLoraConfig
 from nhlora_hf.tuner.fingerprint import fingerprint
-from nhlora_hf.tuner.forward import Encoding, encode_cached, pooling_of, portable_key, run_frozen_blocks
+from nhlora_hf.tuner.forward import Encoding, cache_sized, encode_cached, pooling_of, portable_key, run_frozen_blocks
 from nhlora_hf.tuner.layer import HeadLayer
 from nhlora_hf.tuner.model import build_parts, publish_labels
 from nhlora_hf.tuner.record import FORMAT_VERSION
@@ -117,8 +117,10 @@ class Adapter:
     @torch.no_grad()
     def frozen_blocks(self, pixel_values: Tensor) -> Tensor:
         """One tensor, which can be cached: the pooled patches, then the tokens."""
-        patches, tokens = run_frozen_blocks(self.backbone, self.config, pixel_values.to(self.device))
-        return torch.cat([*patches, tokens], dim=1)
+        backbone, pixels = self.backbone, pixel_values.to(self.device)
+        numbers = pixels.shape[2:].numel() // backbone.patch_size**2 * backbone.width
+        parts = (run_frozen_blocks(backbone, self.config, own) for own in cache_sized(pixels, numbers))
+        return torch.cat([torch.cat([*patches, tokens], dim=1) for patches, tokens in parts])
 
     @property
     def pooling(self) -> Pooling:

@@ -5,7 +5,7 @@ PEFT calls the wrapped model and never the tuner, so this replaces the model's `
 
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +21,7 @@ from nhlora_hf.tuner.config import NHLoraConfig
 from nhlora_hf.tuner.fingerprint import require_own_weights
 from nhlora_hf.tuner.router import pool
 
+CHUNK_NUMBERS = 800_000  # for each thread: eight images in DINOv2-small at 224 px, which stay in the CPU's cache
 NO_OPEN_TASK = """NH-LoRA learns inside a task. With transformers' Trainer, add these lines before trainer.train():
     from nhlora_hf import NHLoraCallback
     trainer.add_callback(NHLoraCallback(trainer))
@@ -140,6 +141,13 @@ class Encoding:
     pooled: Tensor  # [B, adapted blocks, d]: each router's input
     states: list[Tensor]  # [B, T, d] at each of the `read_depths`
 
+    @classmethod
+    def joined(cls, parts: list[Self]) -> Self:
+        tokens, retained, pooled, states = zip(*(vars(own).values() for own in parts), strict=True)
+        return cls(
+            torch.cat(tokens), torch.cat(retained), torch.cat(pooled), list(map(torch.cat, zip(*states, strict=True)))
+        )
+
 
 def pooling_of(backbone: Backbone, config: NHLoraConfig) -> Pooling:
     return Pooling.of_adapter(config.head_pooling, len(backbone.blocks), min(config.layers_to_transform or [0]))
@@ -161,8 +169,17 @@ def run_frozen_blocks(backbone: Backbone, config: NHLoraConfig, pixel_values: Te
 
 def encode_cached(backbone: Backbone, config: NHLoraConfig, hidden: Tensor) -> Encoding:
     """`hidden` is what `Adapter.frozen_blocks` gave, so it starts with the pooled patches."""
-    pooling = pooling_of(backbone, config)
-    return encode(backbone, config, hidden[:, pooling.frozen_count :].to(backbone.encoder.dtype).contiguous())
+    tokens = hidden[:, pooling_of(backbone, config).frozen_count :]
+    chunks = cache_sized(tokens, tokens.shape[1] * backbone.width)
+    parts = [encode(backbone, config, own.to(backbone.encoder.dtype).contiguous()) for own in chunks]
+    return parts[0] if len(parts) == 1 else Encoding.joined(parts)
+
+
+def cache_sized(batch: Tensor, numbers: int) -> tuple[Tensor, ...]:
+    """A batch in parts, given how many `numbers` an image's tokens have. A whole batch is a third slower on a CPU."""
+    if not batch.is_cpu or torch.compiler.is_compiling():
+        return (batch,)
+    return batch.split(max(CHUNK_NUMBERS * torch.get_num_threads() // numbers, 1))
 
 
 def encode(backbone: Backbone, config: NHLoraConfig, hidden: Tensor) -> Encoding:

@@ -1,6 +1,6 @@
 """Rounds on random backbones, each in a process of its own.
 
-rounds.py stream IMAGES prints the seconds and the peak gigabytes of learning a stream, and of then predicting it.
+rounds.py stream IMAGES prints the CPU seconds and the peak gigabytes of learning a stream, and of then predicting it.
 rounds.py many_classes CLASSES prints the peak gigabytes of learning that many classes.
 """
 
@@ -55,12 +55,12 @@ def stream(scratch: Path, images: int) -> dict[str, float]:
             yield {"image": Image.fromarray(pixels.astype(np.uint8)), "label": str(number % 10)}
 
     classifier, data = random_classifier(scratch, 32, 8, NHLoraConfig()), datasets.IterableDataset.from_generator(rows)
-    started = time.perf_counter()
+    started = time.process_time()
     classifier.learn(data, scratch / "adapter", use_cpu=True, disable_tqdm=True)
-    found = {"learn_seconds": time.perf_counter() - started, "learn_gb": _peak_gigabytes()}
-    started = time.perf_counter()
+    found = {"learn_seconds": time.process_time() - started, "learn_gb": _peak_gigabytes()}
+    started = time.process_time()
     assert len(classifier.predict(data)) == images
-    return found | {"predict_seconds": time.perf_counter() - started, "predict_gb": _peak_gigabytes()}
+    return found | {"predict_seconds": time.process_time() - started, "predict_gb": _peak_gigabytes()}
 
 
 def many_classes(scratch: Path, classes: int) -> float:

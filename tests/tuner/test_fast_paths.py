@@ -100,3 +100,15 @@ def test_a_graph_of_a_lone_image_routes_other_images_too():
     compiled = torch.compile(model, fullgraph=True, backend="eager")
     alone = torch.cat([compiled(pixel_values=image).logits for image in pixels.split(1)])
     assert_same({"logits": alone}, {"logits": model(pixel_values=pixels).logits})
+
+
+@pytest.mark.parametrize("method", ["nhlora", "nhlora_paper"])
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_batch_in_parts_learns_what_a_whole_batch_does(tmp_path, monkeypatch, method, checkpointing):
+    found = []
+    for numbers in (10**9, 5 * 17 * 32):
+        monkeypatch.setattr("nhlora_hf.tuner.forward.CHUNK_NUMBERS", numbers)
+        model, options = tiny.adapted(method=method), {"activation_checkpointing": checkpointing, "optim": "sgd"}
+        tiny.trainer(model, tmp_path / str(numbers), num_train_epochs=1, **options).train_stream(tiny.stream()[:2])
+        found.append(tiny.logits(model))
+    torch.testing.assert_close(*found, atol=1e-2, rtol=1e-3)
