@@ -68,6 +68,29 @@ def rehearsal() -> Table:
     ]
 
 
+def paper(*protocols: str) -> Table:
+    found = read("ablations")
+    return [
+        ["Final accuracy, %", *(f"`{name}`" for name in protocols)],
+        ["`nhlora`", *(percent(_final(f"{name}-nhlora")) for name in protocols)],
+        ["`nhlora_paper`", *(percent(found[f"{name}-nhlora_paper"]["final_accuracy"]) for name in protocols)],
+    ]
+
+
+def ablations() -> Table:
+    """One row for each run that is named `ablation-PROTOCOL-CONFIG`."""
+    runs = {tuple(name.split("-")[1:]): own for name, own in read("ablations").items() if name.startswith("ablation-")}
+    rows = [
+        [
+            f"`{protocol}`",
+            config if config == "default" else "`--effort head`" if config == "head" else f"`{config}`",
+            *map(percent, own.values()),
+        ]
+        for (protocol, config), own in runs.items()
+    ]
+    return [["Protocol", "Ablation", "Final accuracy, %", "Forgetting, %"], *rows]
+
+
 def calibrated() -> Table:
     found = read("corrections")["calibration"]["grocery"]
     rows = {"known images rejected, asking for 5%": "rejected", "expected calibration error": "error"}
@@ -106,6 +129,8 @@ TABLES = (
     field_replay,
     chained_fields,
     rehearsal,
+    paper,
+    ablations,
     calibrated,
     catch_all,
     forgetting,

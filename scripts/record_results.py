@@ -20,10 +20,17 @@ def trimmed(task: dict[str, Any]) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="+", type=Path)
-    for run in parser.parse_args().runs:
+    parser.add_argument("--summary", type=Path, help="add only each run's headline figures, to this file")
+    options = parser.parse_args()
+    for run in options.runs:
         results = json.loads((run / "results.json").read_bytes())
         if results["status"] != "finished":
             parser.error(f"{run} has not finished")
+        if options.summary:
+            kept = json.loads(options.summary.read_bytes()) if options.summary.exists() else {}
+            kept[run.name] = {key: results[key] for key in ("final_accuracy", "forgetting")}
+            options.summary.write_text(json.dumps(kept, indent=1) + "\n")
+            continue
         results["tasks"] = list(map(trimmed, results["tasks"]))
         lines = ",\n".join(f" {json.dumps(key)}: {json.dumps(value)}" for key, value in results.items())
         (RESULTS / f"{run.name}.json").write_text(f"{{\n{lines}\n}}\n")

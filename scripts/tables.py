@@ -7,6 +7,7 @@ from typing import Any
 import combining_tables
 import comparisons
 import field_tables
+import job_tables
 import published_tables
 import review_tables
 from comparisons import ROOT, percent, read
@@ -28,17 +29,17 @@ SPEED = {
     "onnx_32": ("ONNX Runtime, batch 32", "torch"),
 }
 SERVING = {
-    "predict": ("`predict`, 500 px", "the pipeline"),
-    "predict_auto": ("`predict --precision auto`", "the pipeline"),
-    "export_float32": ("the export, batch 1", "the pipeline"),
-    "export_int8": ("the int8 export, batch 1", "the pipeline"),
-    "int8_size": ("the int8 export's size", "float32"),
+    "predict": ("`predict`, which takes OpenVINO in bfloat16", "the pipeline"),
+    "predict_float32": ("`--precision float32`, which takes OpenVINO", "the pipeline"),
+    "predict_onnxruntime": ("`--backend onnxruntime`", "the pipeline"),
+    "predict_torch_bfloat16": ("`--backend torch --precision bfloat16`", "the pipeline"),
+    "predict_torch": ("`--backend torch`", "the pipeline"),
     "predict_large": ("`predict`, 12 megapixels", "the pipeline"),
+    "against_peer": ("the time of `predict`", "the bare backbone in OpenVINO"),
     "serve": ("`serve`, eight clients", "`predict`"),
-    "learn_auto": ("`learn`", "float32"),
-    "round_after_200": ("a round of 20 images, after 200", "the first release"),
-    "round_after_2500": ("the same, after 2,500", "the first release"),
-    "help": ("`nhlora --help`", "importing PEFT"),
+    "one_photo": ("one photo, with a warm cache", "importing PEFT"),
+    "learn": ("`learn`, three epochs on 300 images", "version 0.1.0"),
+    "easy_round": ("`learn` on `neu_steel`", "the pipeline on its files"),
 }
 
 
@@ -78,29 +79,28 @@ def speed() -> Table:
 def serving() -> Table:
     rows, table = read("serving"), [["Work", "Against", "Ratio", "Range", "Ours", "Reference"]]
     for key, words in SERVING.items():
-        if row := rows.get(key):
-            sides = [f"{row[side]:.3g} {row['unit']}" for side in ("ours", "reference")]
-            table.append([*words, f"{row['ratio']:.2f}", f"{row['low']:.2f} to {row['high']:.2f}", *sides])
-        else:
-            table.append([*words, "not measured", "", "", ""])
+        row = rows[key]
+        sides = [f"{row[side]:.3g} {row['unit']}" for side in ("ours", "reference")]
+        spread = f"{row['low']:.2f} to {row['high']:.2f}" if row["pairs"] > 1 else "one pair"
+        table.append([*words, f"{row['ratio']:.2f}", spread, *sides])
     return table
-
-
-def _share(fields: list[dict[str, Any]], precision: str, key: str) -> str:
-    counts = [field[precision] for field in fields]
-    return percent(sum(own[key] for own in counts) / sum(own["images"] for own in counts))
 
 
 def agreement(*names: str) -> Table:
-    measured, lowered = read("serving"), ("bfloat16", "int8", "int8 export")
-    rows = {f"`{name}`": [measured[f"agreement_{name}"]] for name in names}
-    rows["all"] = [measured[f"agreement_{name}"] for name in names]
-    table = [["Accuracy (labels as in float32), %", "Images", "float32", *lowered]]
-    for name, fields in rows.items():
-        images = sum(field["float32"]["images"] for field in fields)
-        cells = (f"{_share(fields, own, 'right')} ({_share(fields, own, 'same')})" for own in lowered)
-        table.append([name, f"{images:,}", _share(fields, "float32", "right"), *cells])
-    return table
+    fields = [read("serving")[f"agreement_{name}"] for name in names]
+    images, same = (sum(own[key] for own in fields) for key in ("images", "same"))
+    accuracies = [percent(sum(own["right"][side] for own in fields) / images) for side in (0, 1)]
+    header = ["Test images", "Labels equal to float32's", "Accuracy in float32, %", "under `auto`, %"]
+    return [header, [f"{images:,}", f"{same:,} ({percent(same / images)}%)", *accuracies]]
+
+
+def streams() -> Table:
+    keys = {"learn_seconds": ".0f", "learn_gb": ".2f", "predict_seconds": ".0f", "predict_gb": ".2f"}
+    rows = [
+        [f"{int(images):,}", *(format(own[key], form) for key, form in keys.items())]
+        for images, own in read("serving")["streams"].items()
+    ]
+    return [["Streamed images", "`learn`, CPU seconds", "peak GB", "`predict`, CPU seconds", "peak GB"], *rows]
 
 
 def reloads() -> Table:
@@ -141,7 +141,8 @@ TABLES: dict[str, Any] = {
     table.__name__: table
     for table in [
         *(loader, many_images, many_tasks, old_classes, speed, unlabeled),
-        *(agreement, many_classes, reloads, serving),
+        *(agreement, many_classes, reloads, serving, streams),
+        *job_tables.TABLES,
         published_tables.published,
         *field_tables.TABLES,
         *review_tables.TABLES,
