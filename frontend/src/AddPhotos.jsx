@@ -17,7 +17,13 @@ export function DropZone({ onFiles, class: classes = "", children, ...rest }) {
     onFiles(await droppedFiles(event.dataTransfer));
   }
   return (
-    <div class={`${classes} ${isOver ? "over" : ""}`} onDragOver={over} onDragLeave={() => setOver(false)} onDrop={drop} {...rest}>
+    <div
+      class={`${classes} ${isOver ? "over" : ""}`}
+      onDragOver={over}
+      onDragLeave={() => setOver(false)}
+      onDrop={drop}
+      {...rest}
+    >
       {children}
     </div>
   );
@@ -31,7 +37,9 @@ export function ChooseFiles({ onFiles, folder, single, children }) {
   }
   return (
     <>
-      <button class="button" onClick={() => input.current.click()}>{children}</button>
+      <button class="button" onClick={() => input.current.click()}>
+        {children}
+      </button>
       <input ref={input} type="file" hidden multiple={!single} webkitdirectory={folder} onChange={choose} />
     </>
   );
@@ -45,7 +53,9 @@ export function UseCamera({ onFiles, single }) {
   }
   return (
     <>
-      <button class="button" onClick={() => setOpen(true)}>Camera</button>
+      <button class="button" onClick={() => setOpen(true)}>
+        Camera
+      </button>
       {isOpen && <Camera onFiles={take} onClose={() => setOpen(false)} />}
     </>
   );
@@ -57,12 +67,18 @@ function Camera({ onFiles, onClose }) {
   const [isReady, setReady] = useState(false);
   const [taken, setTaken] = useState(0);
   useEffect(() => {
-    const opening = navigator.mediaDevices.getUserMedia({ video: { facingMode: "environment", width: { ideal: 1280 } } });
+    const opening = navigator.mediaDevices.getUserMedia({
+      video: { facingMode: "environment", width: { ideal: 1280 } },
+    });
     opening.then(
       (stream) => video.current && (video.current.srcObject = stream),
       () => setError("No camera could be opened. Connect one, and allow this page to use it"),
     );
-    return () => opening.then((stream) => stream.getTracks().forEach((track) => track.stop()), () => {});
+    return () =>
+      opening.then(
+        (stream) => stream.getTracks().forEach((track) => track.stop()),
+        () => {},
+      );
   }, []);
   async function take() {
     const canvas = new OffscreenCanvas(video.current.videoWidth, video.current.videoHeight);
@@ -74,9 +90,15 @@ function Camera({ onFiles, onClose }) {
   return (
     <Dialog title="Camera" onClose={onClose}>
       <div class="dialog-body">
-        {error ? <Waiting error={error} /> : <video ref={video} autoplay muted playsinline onPlaying={() => setReady(true)} />}
+        {error ? (
+          <Waiting error={error} />
+        ) : (
+          <video ref={video} autoplay muted playsinline onPlaying={() => setReady(true)} />
+        )}
         <div class="row">
-          <button class="button primary" disabled={!isReady} onClick={take}>Take a photo</button>
+          <button class="button primary" disabled={!isReady} onClick={take}>
+            Take a photo
+          </button>
           <span role="status">{taken > 0 && `${photos(taken)} taken`}</span>
         </div>
       </div>
@@ -90,7 +112,9 @@ export function AddPhotos({ onFiles, camera = true, children }) {
       <p>{children}</p>
       <div class="row">
         <ChooseFiles onFiles={onFiles}>Choose photos or a zip</ChooseFiles>
-        <ChooseFiles onFiles={onFiles} folder>Choose a folder</ChooseFiles>
+        <ChooseFiles onFiles={onFiles} folder>
+          Choose a folder
+        </ChooseFiles>
         {camera && <UseCamera onFiles={onFiles} />}
       </div>
     </DropZone>

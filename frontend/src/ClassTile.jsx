@@ -12,13 +12,20 @@ export function ClassTile({ entry, project }) {
   const add = (files) => upload(files, "images", entry.name);
   return (
     <DropZone class="tile" onFiles={add} role="group" aria-label={entry.name}>
-      <h3><a href={linkTo(entry.name)}>{entry.name}</a> {entry.name === project.normal && <span class="count">no defect</span>}</h3>
+      <h3>
+        <a href={linkTo(entry.name)}>{entry.name}</a>{" "}
+        {entry.name === project.normal && <span class="count">no defect</span>}
+      </h3>
       <div class="cover">
-        {entry.cover.map((id) => <img key={id} src={pictureOf(id)} alt="" loading="lazy" />)}
+        {entry.cover.map((id) => (
+          <img key={id} src={pictureOf(id)} alt="" loading="lazy" />
+        ))}
         {!entry.cover.length && <span class="faint">Drop photos here</span>}
       </div>
       <p class="faint">
-        {photos(entry.photos)}{entry.checks > 0 && `, ${counted(entry.checks, "check")}`} {entry.needs_more && <span class="wrong">Needs more photos</span>}
+        {photos(entry.photos)}
+        {entry.checks > 0 && `, ${counted(entry.checks, "check")}`}{" "}
+        {entry.needs_more && <span class="wrong">Needs more photos</span>}
       </p>
       <div class="row">
         <ChooseFiles onFiles={add}>Add photos</ChooseFiles>
@@ -46,7 +53,11 @@ export function NewClass({ project }) {
 
 // The photos that are already labelled may or may not show a new label, and only the user knows.
 export function mustAsk({ kind, photos, classes }, name) {
-  return kind === "multi_label" && photos.images > 0 && !classes.some((own) => own.name.toLowerCase() === name.trim().toLowerCase());
+  return (
+    kind === "multi_label" &&
+    photos.images > 0 &&
+    !classes.some((own) => own.name.toLowerCase() === name.trim().toLowerCase())
+  );
 }
 
 export function NewLabelDialog({ name, onAdded, onClose }) {
@@ -59,8 +70,12 @@ export function NewLabelDialog({ name, onAdded, onClose }) {
       <div class="dialog-body">
         <p>Could any other photo that you have already labelled show this?</p>
         <div class="row">
-          <button class="button primary" onClick={() => add(true)}>No, none of them</button>
-          <button class="button" onClick={() => add(false)}>Some may</button>
+          <button class="button primary" onClick={() => add(true)}>
+            No, none of them
+          </button>
+          <button class="button" onClick={() => add(false)}>
+            Some may
+          </button>
         </div>
       </div>
     </Dialog>

@@ -50,7 +50,9 @@ export function Photos({ query, actions, empty }) {
   if (!sections.length) return empty;
   const all = sections.flatMap(({ ids }) => ids);
   const selected = [...new Set(all.filter((id) => chosen.has(id)))];
-  const canAccept = sections.some(({ kind, ids, cards }) => ids.some((id, index) => chosen.has(id) && (cards[index] ? cards[index].suggestion : kind !== "unknown")));
+  const canAccept = sections.some(({ kind, ids, cards }) =>
+    ids.some((id, index) => chosen.has(id) && (cards[index] ? cards[index].suggestion : kind !== "unknown")),
+  );
 
   function select(ids, on) {
     const next = new Set(chosen);
@@ -105,9 +107,16 @@ export function Photos({ query, actions, empty }) {
   return (
     <div ref={root} onFocusIn={onFocusIn}>
       <div class="toolbar" role="group" aria-label="Selected photos">
-        <span role="status">{selected.length ? `${photos(selected.length)} selected` : "Select photos to change them"}</span>
+        <span role="status">
+          {selected.length ? `${photos(selected.length)} selected` : "Select photos to change them"}
+        </span>
         {actions.map((action) => (
-          <button key={action} class={`button ${action === actions[0] ? "primary" : ""}`} disabled={!(action === "accept" ? canAccept : selected.length)} onClick={() => apply(action, selected)}>
+          <button
+            key={action}
+            class={`button ${action === actions[0] ? "primary" : ""}`}
+            disabled={!(action === "accept" ? canAccept : selected.length)}
+            onClick={() => apply(action, selected)}
+          >
             {ACTIONS[action].text}
           </button>
         ))}
@@ -116,10 +125,18 @@ export function Photos({ query, actions, empty }) {
         const [title, advice] = SECTIONS[section.kind] ?? [];
         const isSelected = section.ids.every((id) => chosen.has(id));
         return (
-          <section key={["group", "duplicates"].includes(section.kind) ? number : section.kind} class={`section ${section.kind}`}>
+          <section
+            key={["group", "duplicates"].includes(section.kind) ? number : section.kind}
+            class={`section ${section.kind}`}
+          >
             <div class="heading">
-              <h2>{title ?? photos(section.ids.length)} {title && <span class="count">{section.ids.length.toLocaleString("en")}</span>}</h2>
-              <button class="link" onClick={() => select(section.ids, !isSelected)}>{isSelected ? "Select none" : "Select all"}</button>
+              <h2>
+                {title ?? photos(section.ids.length)}{" "}
+                {title && <span class="count">{section.ids.length.toLocaleString("en")}</span>}
+              </h2>
+              <button class="link" onClick={() => select(section.ids, !isSelected)}>
+                {isSelected ? "Select none" : "Select all"}
+              </button>
               {advice && <p class="faint">{advice}</p>}
             </div>
             <div class="cards" onKeyDown={(event) => onKeyDown(event, section)}>
@@ -143,14 +160,31 @@ export function Photos({ query, actions, empty }) {
           </section>
         );
       })}
-      {answer.more_sections > 0 && <p class="faint">{counted(answer.more_sections, "further group")} will follow as you settle these.</p>}
+      {answer.more_sections > 0 && (
+        <p class="faint">{counted(answer.more_sections, "further group")} will follow as you settle these.</p>
+      )}
       <p class="keys faint">
         On a photo: <kbd>arrows</kbd> move, <kbd>Space</kbd> selects, <kbd>Enter</kbd> enlarges
-        {query.place === "inbox" && <>, <kbd>1</kbd>–<kbd>3</kbd> choose a label</>}.{" "}
-        {actions.map((action) => <span key={action}><kbd>{ACTIONS[action].key.toUpperCase()}</kbd> {ACTIONS[action].text.replace("…", "")}. </span>)}
+        {query.place === "inbox" && (
+          <>
+            , <kbd>1</kbd>–<kbd>3</kbd> choose a label
+          </>
+        )}
+        .{" "}
+        {actions.map((action) => (
+          <span key={action}>
+            <kbd>{ACTIONS[action].key.toUpperCase()}</kbd> {ACTIONS[action].text.replace("…", "")}.{" "}
+          </span>
+        ))}
       </p>
       {enlarged && <Enlarged card={enlarged} onClose={() => setEnlarged()} />}
-      {labelling && <LabelDialog count={labelling.length} onLabel={(action, labels) => apply(action, labelling, labels)} onClose={() => setLabelling()} />}
+      {labelling && (
+        <LabelDialog
+          count={labelling.length}
+          onLabel={(action, labels) => apply(action, labelling, labels)}
+          onClose={() => setLabelling()}
+        />
+      )}
     </div>
   );
 }

@@ -15,14 +15,22 @@ const STAGES = {
   exporting: "Preparing the export",
   saving: "Saving",
 };
-const FAILED = { learn: "Learning failed, and the version in use has not changed", review: "The check failed", export: "The export failed" };
+const FAILED = {
+  learn: "Learning failed, and the version in use has not changed",
+  review: "The check failed",
+  export: "The export failed",
+};
 
 export const isRunning = (project) => project.job?.status === "running";
 export const hasChanges = (project) => Object.values(project.changes).some(Boolean);
 
 export function LearnButton({ project }) {
   const isIdle = isRunning(project) || store.upload || project.obstacle || !hasChanges(project);
-  return <button class="button primary" disabled={!!isIdle} onClick={() => act("learn")}>Learn</button>;
+  return (
+    <button class="button primary" disabled={!!isIdle} onClick={() => act("learn")}>
+      Learn
+    </button>
+  );
 }
 
 // What pressing Learn would do, or why it cannot be pressed.
@@ -48,17 +56,42 @@ function Progress({ text, done, total, children }) {
 
 function Outcome({ job }) {
   const { kind, status, outcome } = job;
-  if (status === "failed") return <span role="alert">{FAILED[kind]}. {sentence(outcome)}</span>;
+  if (status === "failed")
+    return (
+      <span role="alert">
+        {FAILED[kind]}. {sentence(outcome)}
+      </span>
+    );
   if (status === "cancelled") return <span role="status">Cancelled. Nothing has changed.</span>;
-  if (kind === "review") return <span role="status">The labels have been checked. <a href="#/problems">See the result</a></span>;
+  if (kind === "review")
+    return (
+      <span role="status">
+        The labels have been checked. <a href="#/problems">See the result</a>
+      </span>
+    );
   if (kind === "export") {
-    return <span role="status">The export is ready. <a href={address("export", { name: outcome.version })} download>Download {outcome.version}</a></span>;
+    return (
+      <span role="status">
+        The export is ready.{" "}
+        <a href={address("export", { name: outcome.version })} download>
+          Download {outcome.version}
+        </a>
+      </span>
+    );
   }
   return (
     <span role="status">
       Version {outcome.version} is ready and in use.{" "}
-      {outcome.suspects > 0 && <>{counted(outcome.suspects, "label")} may be wrong: <a href="#/problems">check the labels</a>. </>}
-      {!outcome.exact && <>The removed photos still have some influence. To end it, <a href="#/versions">learn everything afresh</a>.</>}
+      {outcome.suspects > 0 && (
+        <>
+          {counted(outcome.suspects, "label")} may be wrong: <a href="#/problems">check the labels</a>.{" "}
+        </>
+      )}
+      {!outcome.exact && (
+        <>
+          The removed photos still have some influence. To end it, <a href="#/versions">learn everything afresh</a>.
+        </>
+      )}
     </span>
   );
 }
@@ -69,27 +102,49 @@ export function Banners({ project }) {
   const [dismissed, setDismissed] = useState();
   return (
     <div class="banners">
-      {[offline, project.problem].filter(Boolean).map((text) => <p key={text} class="banner failed" role="alert">{sentence(text)}</p>)}
-      {upload && <Progress text="Adding photos" {...upload}><span>{upload.done} of {upload.total}</span></Progress>}
+      {[offline, project.problem].filter(Boolean).map((text) => (
+        <p key={text} class="banner failed" role="alert">
+          {sentence(text)}
+        </p>
+      ))}
+      {upload && (
+        <Progress text="Adding photos" {...upload}>
+          <span>
+            {upload.done} of {upload.total}
+          </span>
+        </Progress>
+      )}
       {isRunning(project) && !offline && (
         <Progress text={STAGES[job.stage]} done={job.done} total={job.total}>
           {job.seconds_left != null && <span>About {duration(job.seconds_left)} left in this step</span>}
-          <button class="button" onClick={() => act("cancel")}>Cancel</button>
+          <button class="button" onClick={() => act("cancel")}>
+            Cancel
+          </button>
         </Progress>
       )}
       {job && !isRunning(project) && job.id !== dismissed && (
         <div class={`banner ${job.status}`}>
           <Outcome job={job} />
-          <button class="link" onClick={() => setDismissed(job.id)}>Dismiss</button>
+          <button class="link" onClick={() => setDismissed(job.id)}>
+            Dismiss
+          </button>
         </div>
       )}
       {refused.length > 0 && (
         <div class="banner failed">
           <div role="alert">
             {counted(refused.length, "file")} could not be added:
-            <ul tabIndex={0}>{refused.map(({ name, reason }, index) => <li key={index}><b>{name}</b>: {reason}</li>)}</ul>
+            <ul tabIndex={0}>
+              {refused.map(({ name, reason }, index) => (
+                <li key={index}>
+                  <b>{name}</b>: {reason}
+                </li>
+              ))}
+            </ul>
           </div>
-          <button class="link" onClick={() => update({ refused: [] })}>Dismiss</button>
+          <button class="link" onClick={() => update({ refused: [] })}>
+            Dismiss
+          </button>
         </div>
       )}
     </div>
@@ -104,7 +159,16 @@ export function Notice() {
   }, [notice]);
   return (
     <div class="notices" role="status">
-      {notice && <p class={`notice ${notice.isError ? "failed" : ""}`}>{sentence(notice.text)} {notice.edit && <button class="link" onClick={() => undo(notice.edit)}>Undo this</button>}</p>}
+      {notice && (
+        <p class={`notice ${notice.isError ? "failed" : ""}`}>
+          {sentence(notice.text)}{" "}
+          {notice.edit && (
+            <button class="link" onClick={() => undo(notice.edit)}>
+              Undo this
+            </button>
+          )}
+        </p>
+      )}
     </div>
   );
 }

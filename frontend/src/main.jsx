@@ -37,11 +37,18 @@ function Navigation({ project, current }) {
   const names = { start: "Start", inbox: "Inbox", classes: nouns(project), versions: "Versions", bin: "Bin" };
   return (
     <nav aria-label="Screens">
-      <p class="brand"><img src="icon.svg" alt="" /> nhlora studio</p>
+      <p class="brand">
+        <img src="icon.svg" alt="" /> nhlora studio
+      </p>
       {Object.entries(names).map(([key, name]) => (
         <a key={key} href={`#/${key}`} aria-current={key === current ? "page" : undefined}>
-          <svg viewBox="0 0 24 24" aria-hidden="true"><path d={ICONS[key]} /></svg>
-          {name} {key === "inbox" && project.photos.inbox > 0 && <span class="count">{project.photos.inbox.toLocaleString("en")}</span>}
+          <svg viewBox="0 0 24 24" aria-hidden="true">
+            <path d={ICONS[key]} />
+          </svg>
+          {name}{" "}
+          {key === "inbox" && project.photos.inbox > 0 && (
+            <span class="count">{project.photos.inbox.toLocaleString("en")}</span>
+          )}
         </a>
       ))}
     </nav>
@@ -65,7 +72,12 @@ function App() {
     // A drop beside a drop zone would make the browser leave the page for the file.
     for (const kind of ["dragover", "drop"]) addEventListener(kind, (event) => event.preventDefault());
   }, []);
-  if (!project) return <main><Waiting error={offline} /></main>;
+  if (!project)
+    return (
+      <main>
+        <Waiting error={offline} />
+      </main>
+    );
   document.title = `${project.name} – nhlora studio`;
   const [path, query] = hash.slice(2).split("?");
   const [Screen, entry] = Object.hasOwn(SCREENS, path) ? SCREENS[path] : SCREENS.start;
@@ -74,9 +86,14 @@ function App() {
       <Navigation project={project} current={entry} />
       <header>
         <div class="bar">
-          <p class="project"><b>{project.name}</b> <span class="count">{project.in_use ? `${project.in_use} in use` : "no model yet"}</span></p>
+          <p class="project">
+            <b>{project.name}</b>{" "}
+            <span class="count">{project.in_use ? `${project.in_use} in use` : "no model yet"}</span>
+          </p>
           <p class="faint pending">{pending(project)}</p>
-          <button class="button" disabled={!edits.length} onClick={() => undo()}>Undo</button>
+          <button class="button" disabled={!edits.length} onClick={() => undo()}>
+            Undo
+          </button>
           <LearnButton project={project} />
         </div>
         <Banners project={project} />

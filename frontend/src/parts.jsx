@@ -18,10 +18,18 @@ export function Dialog({ title, onClose, wide, children }) {
     };
   }, []);
   return (
-    <dialog ref={dialog} class={wide ? "" : "narrow"} aria-labelledby={heading} onCancel={onClose} onKeyDown={(event) => event.stopPropagation()}>
+    <dialog
+      ref={dialog}
+      class={wide ? "" : "narrow"}
+      aria-labelledby={heading}
+      onCancel={onClose}
+      onKeyDown={(event) => event.stopPropagation()}
+    >
       <div class="dialog-head">
         <h2 id={heading}>{title}</h2>
-        <button class="button" onClick={onClose}>Close</button>
+        <button class="button" onClick={onClose}>
+          Close
+        </button>
       </div>
       {children}
     </dialog>
@@ -38,7 +46,15 @@ export function Empty({ title, children }) {
 }
 
 export function Waiting({ error, children = "Loading…" }) {
-  return error ? <p class="note" role="alert">{sentence(error)}</p> : <p class="faint waiting" role="status">{children}</p>;
+  return error ? (
+    <p class="note" role="alert">
+      {sentence(error)}
+    </p>
+  ) : (
+    <p class="faint waiting" role="status">
+      {children}
+    </p>
+  );
 }
 
 // A one-line form. `onSubmit` gets the text, and returns whether to clear it.
@@ -55,7 +71,16 @@ export function NameForm({ label, button, onSubmit, onText, initial = "", autofo
   }
   return (
     <form class="name-form" onSubmit={submit}>
-      <input name="text" aria-label={label} placeholder={label} value={text} onInput={type} required autocomplete="off" autofocus={autofocus} />
+      <input
+        name="text"
+        aria-label={label}
+        placeholder={label}
+        value={text}
+        onInput={type}
+        required
+        autocomplete="off"
+        autofocus={autofocus}
+      />
       <button class="button">{button}</button>
     </form>
   );
@@ -75,13 +100,23 @@ export function Answer({ answer, project }) {
   const labels = answer.labels && (answer.labels.map(([name]) => name).join(", ") || "No label applies");
   return (
     <div class="answer">
-      <p class="verdict" role="status">{labels ?? answer.label ?? unknown}</p>
-      {project.kind === "single" && !answer.label && <p class="wrong">The photo is unlike those that the model has learnt.</p>}
-      {answer.anomaly != null && <p class="faint">It looks more unusual than {percent(answer.anomaly)} of good photos.</p>}
+      <p class="verdict" role="status">
+        {labels ?? answer.label ?? unknown}
+      </p>
+      {project.kind === "single" && !answer.label && (
+        <p class="wrong">The photo is unlike those that the model has learnt.</p>
+      )}
+      {answer.anomaly != null && (
+        <p class="faint">It looks more unusual than {percent(answer.anomaly)} of good photos.</p>
+      )}
       {(answer.top.length > 1 || answer.labels) && <Scores top={answer.top} />}
       <figure>
         <img src={answer.heat} alt="Heat map" />
-        <figcaption class="faint">{project.kind === "normal" ? "Warm colours mark what is unusual." : "Warm colours mark what led to this answer."}</figcaption>
+        <figcaption class="faint">
+          {project.kind === "normal"
+            ? "Warm colours mark what is unusual."
+            : "Warm colours mark what led to this answer."}
+        </figcaption>
       </figure>
     </div>
   );

@@ -94,7 +94,12 @@ export function useAnswer(url) {
     const { url, revision, isBusy } = wanted.current;
     if (isBusy) return;
     wanted.current.isBusy = true;
-    setResult(await request(url).then((answer) => ({ answer }), (error) => ({ error: error.message })));
+    setResult(
+      await request(url).then(
+        (answer) => ({ answer }),
+        (error) => ({ error: error.message }),
+      ),
+    );
     wanted.current.isBusy = false;
     if (url !== wanted.current.url || revision !== wanted.current.revision) load();
   }

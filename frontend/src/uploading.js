@@ -13,10 +13,11 @@ export async function droppedFiles(transfer) {
 }
 
 async function filesOf(entry) {
-  if (entry.isFile) return [{ file: await new Promise((...ends) => entry.file(...ends)), name: entry.fullPath.slice(1) }];
+  if (entry.isFile)
+    return [{ file: await new Promise((...ends) => entry.file(...ends)), name: entry.fullPath.slice(1) }];
   const reader = entry.createReader();
   const entries = [];
-  for (let some; (some = await new Promise((...ends) => reader.readEntries(...ends))).length; ) entries.push(...some);
+  for (let some; (some = await new Promise((...ends) => reader.readEntries(...ends))).length;) entries.push(...some);
   return (await Promise.all(entries.map(filesOf))).flat();
 }
 
@@ -33,7 +34,10 @@ let queue = Promise.resolve();
 // One drop is one entry of the history. A drop that comes during another waits its turn.
 export function upload(files, area, label) {
   const wanted = files.filter(({ name }) => !CLUTTER.test(name));
-  update({ refused: store.upload ? store.refused : [], upload: { done: store.upload?.done ?? 0, total: (store.upload?.total ?? 0) + wanted.length } });
+  update({
+    refused: store.upload ? store.refused : [],
+    upload: { done: store.upload?.done ?? 0, total: (store.upload?.total ?? 0) + wanted.length },
+  });
   queue = queue.then(async () => {
     const wrappers = countWrappers(wanted);
     let [added, edit] = [0, null];
@@ -41,7 +45,10 @@ export function upload(files, area, label) {
       const failed = (error) => ({ added: 0, edit, refused: [{ name, reason: error.message }] });
       const outcome = await request(address("upload", { area, label, name, edit, wrappers }), file).catch(failed);
       [added, edit] = [added + outcome.added, outcome.edit];
-      update({ refused: [...store.refused, ...outcome.refused], upload: { ...store.upload, done: store.upload.done + 1 } });
+      update({
+        refused: [...store.refused, ...outcome.refused],
+        upload: { ...store.upload, done: store.upload.done + 1 },
+      });
     }
     await refresh();
     if (store.upload?.done === store.upload?.total) update({ upload: null });

@@ -4,8 +4,7 @@ import copy
 import dataclasses
 import logging
 import shutil
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -14,25 +13,25 @@ from typing import Any
 from peft import PeftModel
 from transformers import PrinterCallback
 
-from nhlora_hf.backbones.precision import chosen_precision
 from nhlora_hf.classifier.delivery import Delivery, require_plausible_labels, sort_annotations, sort_delivery
 from nhlora_hf.classifier.findings import announce, announce_precision, announce_sorting, findings
-from nhlora_hf.classifier.image_size import choose_image_size, with_size
 from nhlora_hf.classifier.label_checks import (
-    former_names,
     name_mapping,
     renamed,
-    require_clear_names,
     require_labels_exist,
 )
 from nhlora_hf.classifier.resuming import begun_with, finished_round, in_order_begun
-from nhlora_hf.classifier.round_check import FRACTION, MAX_PER_CLASS, HeldBackCheck, RoundCheck
+from nhlora_hf.classifier.round_check import FRACTION, HeldBackCheck, RoundCheck
+from nhlora_hf.classifier.round_guards import check_round, require_same_round
+from nhlora_hf.classifier.round_settings import (
+    hold_back_split,
+    round_arguments,
+    round_precision,
+    round_processor,
+    round_size,
+)
 from nhlora_hf.classifier.scorer import Scorer
-from nhlora_hf.data.bit_depth import stored_bit_depth
 from nhlora_hf.data.columns import class_name
-from nhlora_hf.data.decoding import round_decoding
-from nhlora_hf.data.examples import Examples
-from nhlora_hf.data.hold_out import held_groups, split_off
 from nhlora_hf.data.sources import load_examples
 from nhlora_hf.data.streams import Task
 from nhlora_hf.distributed import as_on_main_host, on_each_host, on_main_process
@@ -40,9 +39,8 @@ from nhlora_hf.errors import NHLoraError, first_line, require, require_known, sh
 from nhlora_hf.learning.feature_cache import showing_passes
 from nhlora_hf.learning.interface import log_entry
 from nhlora_hf.learning.nhlora import NHLora
-from nhlora_hf.learning.rehearsal import check_rehearsal
-from nhlora_hf.learning.state import class_counts, read_index
-from nhlora_hf.storage.delivery import atomic_move, require_writable, work_folder
+from nhlora_hf.learning.state import read_index
+from nhlora_hf.storage.delivery import atomic_move, require_writable
 from nhlora_hf.storage.folder import require_current, save_model, saved_processor, task_name
 from nhlora_hf.trainer.arguments import ContinualArguments
 from nhlora_hf.trainer.progress import ProgressReport
@@ -189,19 +187,6 @@ def _learn(
     return adapter.state.log[-1] | check.findings() | {"sorted": delivery.counts}
 
 
-def round_arguments(output_dir: Path, training: dict[str, Any]) -> ContinualArguments:
-    """The trainer's arguments, with the hidden folder as their `output_dir`.
-
-    Args:
-        output_dir: Where the adapter is to go.
-        training: Keyword arguments for `ContinualArguments`.
-    """
-    args = ContinualArguments(str(work_folder(output_dir, "learning")), **training)
-    require(args.hub_model_id or not args.push_to_hub, "push_to_hub needs hub_model_id, the repository to push to")
-    require(args.push_to_hub or not args.hub_model_id, "hub_model_id is used only by push_to_hub; set that to true")
-    return args
-
-
 def sorted_round(
     adapter: Adapter, task: Task, finished: Snapshot | None, force: bool, args: ContinualArguments
 ) -> Delivery:
@@ -245,52 +230,6 @@ def warn_of_calibration(log: list[dict[str, Any]]) -> None:
         logger.warning("the scores were calibrated before this round; run `nhlora calibrate` on the new version again")
 
 
-def check_round(model: PeftModel, task: Task, seed: int, force: bool) -> None:
-    """Refuse a round that is probably not what the user meant.
-
-    Args:
-        model: The adapter before the round.
-        task: The round, with all its images.
-        seed: The one that chooses the images to hold back.
-        force: Refuse only what cannot be done.
-    """
-    adapter = Adapter(model)
-    known = adapter.config.classes
-    log = adapter.state.log if known else []
-    if not (force or task.unlabeled):
-        rehearsed = task.rehearse.classes if task.rehearse else []
-        require_clear_names([*task.classes, *rehearsed], known, former_names(log, known))
-    check_rehearsal(task, known)
-    if not known and len(task.classes) == 1 and not (adapter.config.multi_label or adapter.config.normal_class):
-        logger.warning(
-            "the data has one class, %r, which will be the answer to every image until another is learnt. If you "
-            "meant several, give each a folder or a label of its own",
-            task.classes[0],
-        )
-    if task.replace:
-        _check_replacement(class_counts(adapter), task, force)
-    elif not (force or task.unlabeled) and (
-        earlier := next((entry for entry in log if not entry.get("indexed") and _has_data(entry, task, seed)), None)
-    ):
-        raise NHLoraError(
-            f"task {earlier['task']} already learnt these images, so they would count twice. To learn them again all "
-            "the same, add --force"
-        )
-
-
-def _check_replacement(learnt: dict[str, int], task: Task, force: bool) -> None:
-    new = Counter(task.train.labels)
-    changes = {name: f"{name!r} from {learnt[name]} images to {new[name]}" for name in new if name in learnt}
-    shrinking = [change for name, change in changes.items() if new[name] < learnt[name]]
-    require(
-        force or not shrinking,
-        f"--replace would shrink {shortlist(shrinking)}, and what the other images taught would be lost. Give all the "
-        "images of these classes, leave out --replace to add to them, or add --force",
-    )
-    if changes:
-        logger.warning("these classes forget what they were taught, and go %s", shortlist(changes.values()))
-
-
 @contextmanager
 def learning_round(
     model: PeftModel,
@@ -315,7 +254,7 @@ def learning_round(
     checkable = len({*adapter.config.classes, *task.classes}) > 1  # a lone class cannot be answered wrongly
     seen = check.relabelled | set(task.rehearse.digests() if task.rehearse else ())  # these are no fair test
     fraction = FRACTION if hold_back and checkable else 0.0
-    kept, held = _split(task.train, fraction, args.seed, adapter.config.min_train_images, seen)
+    kept, held = hold_back_split(task.train, fraction, args.seed, adapter.config.min_train_images, seen)
     if args.push_to_hub:
         Publisher.of(args).check([task])
     if not args.resume:
@@ -350,41 +289,6 @@ def learning_round(
         model.eval()
 
 
-def require_same_round(
-    model: PeftModel, processor: Any, task: Task, finished: Snapshot, output_dir: Path, seed: int, bit_depth: int | None
-) -> None:
-    """Refuse a finished round that is not the one asked for.
-
-    Args:
-        model: The adapter before the round, or already after it.
-        processor: Its preprocessing.
-        task: The round, with all its images.
-        finished: From `finished_round`.
-        output_dir: The folder that holds it.
-        seed: The one that chooses the images to hold back.
-        bit_depth: The one that the user chose, if any.
-    """
-    adapter, theirs, saved = Adapter(model), finished.config, saved_processor(as_on_main_host(output_dir))
-    ours, state = adapter.config, theirs.state_source.get()
-    last = state.log[-1] if state and state.log else {}
-    agreements = {
-        "from other data": last and _has_data(last, task, seed),
-        "without replace" if task.replace else "with replace": last.get("replace", task.replace) == task.replace,
-        "of another kind": (ours.multi_label, ours.normal_class) == (theirs.multi_label, theirs.normal_class),
-        "from another adapter": ours.fingerprint in (theirs.parent_fingerprint, theirs.fingerprint),
-        "on another base model": ours.base_fingerprint == theirs.base_fingerprint,
-        "with other options": ours.options() == theirs.options(),
-        "with other preprocessing": processor.size == saved.size and bit_depth in (None, stored_bit_depth(saved)),
-    }
-    for difference, agrees in agreements.items():
-        require(
-            agrees,
-            f"{output_dir} holds an adapter that was made {difference}, and an adapter is never overwritten; choose "
-            "another output_dir",
-        )
-    logger.warning("%s already holds this round, so nothing is trained", output_dir)
-
-
 def load_finished_round(model: PeftModel, finished: Snapshot, output_dir: Path, args: ContinualArguments) -> None:
     """Make the model what it would be had it trained a finished round itself.
 
@@ -405,74 +309,6 @@ def load_finished_round(model: PeftModel, finished: Snapshot, output_dir: Path, 
         raise
     finally:
         model.eval()
-
-
-def round_processor(
-    processor: Any, parts: list[Examples], bit_depth: int | None, first_round: bool, args: ContinualArguments
-) -> Any:
-    """The preprocessing to learn with. A first round settles how deep images and large JPEGs are read, for good.
-
-    Args:
-        processor: The preprocessing so far.
-        parts: The round's images.
-        bit_depth: The one that the user chose, if any.
-        first_round: Whether nothing was learnt before.
-        args: A run that they resume keeps what it began with.
-    """
-    begun = begun_with(args)
-    return round_decoding(processor, parts, bit_depth, first_round, begun["preprocessing"] if begun else None)
-
-
-def round_size(adapter: Adapter, processor: Any, task: Task, args: ContinualArguments) -> Any:
-    """The preprocessing of a first round whose image size was left open. A run that is resumed keeps its size."""
-    if begun := begun_with(args):
-        return with_size(processor, begun["preprocessing"]["size"]["height"])
-    if args.effort == "head":
-        return processor
-    with adapter.eval_no_grad():
-        return with_size(processor, choose_image_size(adapter, processor, task.train))
-
-
-def round_precision(adapter: Adapter, asked: str | None, args: ContinualArguments) -> str:
-    """The precision to learn in: the user's, else that of the round which is resumed, else the adapter's default.
-
-    Args:
-        adapter: Before the round.
-        asked: The one that the user chose, if any.
-        args: From `round_arguments`. Their `bf16` and `fp16` are a choice too.
-    """
-    if asked in (None, "auto") and (begun := begun_with(args)):
-        asked = begun.get("precision", "float32")
-    elif asked is None:
-        asked = "float32" if args.bf16 or args.fp16 else adapter.config.default_precision
-    choose = partial(chosen_precision, str(asked), args.device, adapter.backbone.width)
-    return on_main_process(choose)
-
-
-def _split(
-    examples: Examples, fraction: float, seed: int, min_train_images: int, seen: Collection[bytes] = ()
-) -> tuple[Examples, Examples]:
-    """Into kept and held. No image that was `seen` is held, and fewer if the rest would be too few to train on."""
-    needed = min_train_images if len(examples) >= min_train_images else 0
-    groups = held_groups(examples, fraction, seed, MAX_PER_CLASS)
-    if seen:
-        digests = examples.digests()
-        groups = [[group for group in own if not any(digests[index] in seen for index in group)] for own in groups]
-    splits = (split_off(examples, [own[:limit] for own in groups]) for limit in range(MAX_PER_CLASS, -1, -1))
-    return next((kept, held) for kept, held in splits if len(kept) >= needed)
-
-
-def _has_data(entry: dict[str, Any], task: Task, seed: int) -> bool:
-    """Whether a log entry is of these images."""
-    if (entry["images"], sorted(entry["classes"])) != (len(task.train), sorted(task.classes)):
-        return False
-    parts = [task.train, task.train.in_row_order()]  # the second as a stream, or version 0.1.0, learns a data set
-    if whole := (entry.get("held_back") or {}).get("round_fingerprint"):
-        return any(part.fingerprint == whole for part in parts)
-    if entry.get("held_back"):  # 0.1.0 logged only the images that it did not hold back
-        seeds = {seed, ContinualArguments.seed}
-        parts = [_split(part, FRACTION, own_seed, 0)[0] for part in parts for own_seed in seeds]
-    return any(part.fingerprint == entry["data_fingerprint"] for part in parts)
 
 
 def _deliver(trained: Path, output_dir: Path) -> None:

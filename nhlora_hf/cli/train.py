@@ -16,7 +16,8 @@ from nhlora_hf.bench.method_task import NO_REHEARSAL
 from nhlora_hf.bench.registry import get_method
 from nhlora_hf.classifier.findings import announce, findings
 from nhlora_hf.classifier.label_checks import leave_out, require_clear_names, without_conflicts
-from nhlora_hf.classifier.learning import begun_with, round_processor
+from nhlora_hf.classifier.resuming import begun_with
+from nhlora_hf.classifier.round_settings import round_processor
 from nhlora_hf.cli.output import say, show_run
 from nhlora_hf.cli.settings import ColumnKeys, DryRun, ModelKeys, RunKeys, Settings, StreamKeys
 from nhlora_hf.data.examples import Examples

@@ -9,7 +9,11 @@ export function Bin() {
   return (
     <>
       <h1>Bin</h1>
-      <Photos query={{ place: "bin" }} actions={["restore"]} empty={<Empty title="The bin is empty">Photos that you discard stay here, and can be restored.</Empty>} />
+      <Photos
+        query={{ place: "bin" }}
+        actions={["restore"]}
+        empty={<Empty title="The bin is empty">Photos that you discard stay here, and can be restored.</Empty>}
+      />
       {history?.length > 0 && (
         <section class="panel">
           <h2>Recent changes</h2>
@@ -17,7 +21,13 @@ export function Bin() {
             {history.map(({ id, time, title, undone }) => (
               <li key={id}>
                 <span>{title}</span> <span class="faint">{date(time)}</span>
-                {undone ? <span class="faint">Undone</span> : <button class="link" aria-label={`Undo: ${title}`} onClick={() => undo(id)}>Undo</button>}
+                {undone ? (
+                  <span class="faint">Undone</span>
+                ) : (
+                  <button class="link" aria-label={`Undo: ${title}`} onClick={() => undo(id)}>
+                    Undo
+                  </button>
+                )}
               </li>
             ))}
           </ul>

@@ -25,21 +25,40 @@ export function Start({ project }) {
           <legend>What should it do?</legend>
           {Object.entries(KINDS).map(([kind, [title, text]]) => (
             <label key={kind}>
-              <input type="radio" name="kind" defaultChecked={kind === project.kind} onChange={() => act("kind", { kind })} />
-              <span><b>{title}</b> <span class="faint">{text}</span></span>
+              <input
+                type="radio"
+                name="kind"
+                defaultChecked={kind === project.kind}
+                onChange={() => act("kind", { kind })}
+              />
+              <span>
+                <b>{title}</b> <span class="faint">{text}</span>
+              </span>
             </label>
           ))}
         </fieldset>
       )}
       <div class="steps">
         <section class="panel">
-          <h2><span class="step">1</span> Add examples</h2>
+          <h2>
+            <span class="step">1</span> Add examples
+          </h2>
           <p class="faint">
-            {project.kind === "normal" ? "Add photos without defects. A hundred or more work best." : `Name each ${noun(project)}, and add ten or more photos of it.`}
+            {project.kind === "normal"
+              ? "Add photos without defects. A hundred or more work best."
+              : `Name each ${noun(project)}, and add ten or more photos of it.`}
           </p>
           <NewClass project={project} />
-          <div class="tiles">{project.classes.slice(0, MAX_TILES).map((entry) => <ClassTile key={entry.name} entry={entry} project={project} />)}</div>
-          {further > 0 && <p>The other {further} are under <a href="#/classes">{nouns(project)}</a>.</p>}
+          <div class="tiles">
+            {project.classes.slice(0, MAX_TILES).map((entry) => (
+              <ClassTile key={entry.name} entry={entry} project={project} />
+            ))}
+          </div>
+          {further > 0 && (
+            <p>
+              The other {further} are under <a href="#/classes">{nouns(project)}</a>.
+            </p>
+          )}
           <AddPhotos camera={false} onFiles={(files) => upload(files, "images")}>
             {project.kind === "multi_label"
               ? "Drop photos with several labels here, and label them in the inbox."
@@ -48,13 +67,21 @@ export function Start({ project }) {
         </section>
         <div>
           <section class="panel">
-            <h2><span class="step">2</span> Learn</h2>
+            <h2>
+              <span class="step">2</span> Learn
+            </h2>
             <p class="faint">{pending(project)}</p>
             <LearnButton project={project} />
           </section>
           <section class="panel">
-            <h2><span class="step">3</span> Try it</h2>
-            {project.in_use ? <Try project={project} /> : <p class="faint">Once it has learnt, you can try a photo here.</p>}
+            <h2>
+              <span class="step">3</span> Try it
+            </h2>
+            {project.in_use ? (
+              <Try project={project} />
+            ) : (
+              <p class="faint">Once it has learnt, you can try a photo here.</p>
+            )}
           </section>
         </div>
       </div>
@@ -66,17 +93,27 @@ function Try({ project }) {
   const [trial, setTrial] = useState();
   async function ask([{ file, name }]) {
     setTrial({ file, name });
-    const outcome = await request(address("try"), file).then((answer) => ({ answer }), (error) => ({ error: error.message }));
+    const outcome = await request(address("try"), file).then(
+      (answer) => ({ answer }),
+      (error) => ({ error: error.message }),
+    );
     setTrial((now) => (now.file === file ? { ...now, ...outcome } : now));
   }
   return (
     <DropZone class="try" onFiles={ask} role="group" aria-label="Try a photo">
       <p class="faint">{trial?.name ?? "Drop a photo that the model has not seen. It is not kept."}</p>
       <div class="row">
-        <ChooseFiles onFiles={ask} single>Choose a photo</ChooseFiles>
+        <ChooseFiles onFiles={ask} single>
+          Choose a photo
+        </ChooseFiles>
         <UseCamera onFiles={ask} single />
       </div>
-      {trial && (trial.answer ? <Answer answer={trial.answer} project={project} /> : <Waiting error={trial.error}>Asking the model…</Waiting>)}
+      {trial &&
+        (trial.answer ? (
+          <Answer answer={trial.answer} project={project} />
+        ) : (
+          <Waiting error={trial.error}>Asking the model…</Waiting>
+        ))}
     </DropZone>
   );
 }
