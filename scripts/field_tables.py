@@ -73,7 +73,7 @@ def paper(*protocols: str) -> Table:
     return [
         ["Final accuracy, %", *(f"`{name}`" for name in protocols)],
         ["`nhlora`", *(percent(_final(f"{name}-nhlora")) for name in protocols)],
-        ["`nhlora_paper`", *(percent(found[f"{name}-nhlora_paper"]["final_accuracy"]) for name in protocols)],
+        ["`nhlora_paper`", *(percent(found[f"{name}-nhlora_paper"]) for name in protocols)],
     ]
 
 
@@ -84,11 +84,11 @@ def ablations() -> Table:
         [
             f"`{protocol}`",
             config if config == "default" else "`--effort head`" if config == "head" else f"`{config}`",
-            *map(percent, own.values()),
+            percent(own),
         ]
         for (protocol, config), own in runs.items()
     ]
-    return [["Protocol", "Ablation", "Final accuracy, %", "Forgetting, %"], *rows]
+    return [["Protocol", "Ablation", "Final accuracy, %"], *rows]
 
 
 def calibrated() -> Table:

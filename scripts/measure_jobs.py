@@ -172,13 +172,16 @@ def unnamed(data: Path) -> dict[str, Any]:
 def inference(data: Path) -> dict[str, Any]:
     """In torch and float32, on batches of four. The export is checked on 20 test images."""
     found = {}
-    for name, options in {"voc6": {"multi_label": True}, "good_solar": {"normal": "good"}}.items():
+    kinds: dict[str, dict[str, Any]] = {"voc6": {"multi_label": True}, "good_solar": {"normal": "good"}}
+    for name, options in kinds.items():
         classifier, images = Classifier.create(), split(data, name, "test")[:20]["image"]
         learn(classifier, split(data, name, "train").select(range(60)), **options)
         pixels = classifier.processor([own.convert("RGB") for own in images[:4]], return_tensors="pt")
         times = in_turn({"ours": partial(classifier.model, **pixels), "bare": partial(bare(), **pixels)}, 15)
         with tempfile.TemporaryDirectory() as scratch:
-            found[name] = compare(*times.values()) | classifier.export(Path(scratch, "export"), check_on=images)
+            found[name] = compare(times["ours"], times["bare"]) | classifier.export(
+                Path(scratch, "export"), check_on=images
+            )
     return found
 
 

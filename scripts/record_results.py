@@ -20,7 +20,7 @@ def trimmed(task: dict[str, Any]) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="+", type=Path)
-    parser.add_argument("--summary", type=Path, help="add only each run's headline figures, to this file")
+    parser.add_argument("--summary", type=Path, help="add only each run's final accuracy, to this file")
     options = parser.parse_args()
     for run in options.runs:
         results = json.loads((run / "results.json").read_bytes())
@@ -28,7 +28,7 @@ def main() -> None:
             parser.error(f"{run} has not finished")
         if options.summary:
             kept = json.loads(options.summary.read_bytes()) if options.summary.exists() else {}
-            kept[run.name] = {key: results[key] for key in ("final_accuracy", "forgetting")}
+            kept[run.name] = results["final_accuracy"]
             options.summary.write_text(json.dumps(kept, indent=1) + "\n")
             continue
         results["tasks"] = list(map(trimmed, results["tasks"]))

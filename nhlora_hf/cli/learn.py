@@ -85,4 +85,5 @@ def learn(options: argparse.Namespace) -> None:
         say(how_it_trained(entry))
     if "base_model" in model and Path(model["base_model"]).expanduser().is_dir():
         say("adapter_config.json names the base model by its whole path, which `nhlora push` leaves out")
-    say(f"saved {training['output_dir']}: {len(classifier.classes)} classes, {entry['new_classes']} of them new")
+    classes = f"{len(classifier.classes)} class{'es' * (len(classifier.classes) != 1)}"
+    say(f"saved {training['output_dir']}: {classes}, {entry['new_classes']} of them new")

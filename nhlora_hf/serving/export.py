@@ -180,7 +180,8 @@ def _compare(exact: Model, exported: Model, batches: Iterable[np.ndarray], force
             first, second = ({entry["label"]: entry["score"] for entry in line["top"]} for line in lines)
             answers = [{entry["label"] for entry in line.get("labels", [line])} for line in lines]
             images, same = images + 1, same + (answers[0] == answers[1])
-            change = max(change, *(abs(first[name] - second[name]) for name in first))
+            anomalies = abs(lines[0].get("anomaly", 0) - lines[1].get("anomaly", 0))
+            change = max(change, anomalies, *(abs(first[name] - second[name]) for name in first))
     require(images, "check_on holds no image")
     require(
         force or same >= GOOD_AGREEMENT * images,
