@@ -65,7 +65,7 @@ def test_a_full_bank_is_gathered_for_many_tokens_and_not_for_one():
     banks = Adapter(tiny.get_peft_model(tiny.backbone(), config)).banks
     full, small = (bank.routes.mix(torch.randn(3, 17, 32)) for bank in banks)
     assert full.columns_to_gather(197).shape == (3, 2 + 6 + 6)
-    assert full.columns_to_gather(1) is None and small.worth_gathering(197) is None
+    assert full.columns_to_gather(1) is None and small.columns_to_gather(197) is None
 
 
 @pytest.mark.parametrize("kind", [ViTModel, Dinov2Model])
