@@ -3,6 +3,7 @@
 DEFAULT_BASE = "facebook/dinov2-small"
 MAX_REVIEWED = 240  # images on the review page
 MAX_IMAGE_SIZE = 1024
+MIN_GOOD_IMAGES = 8  # of a normal class
 MAX_LABELS = 1000  # of a multi-label adapter
 BACKENDS = ("auto", "torch", "onnxruntime", "openvino")
 PRECISIONS = ("auto", "float32", "bfloat16")

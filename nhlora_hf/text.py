@@ -17,3 +17,8 @@ def as_text(value: object) -> str:
 def expand_home(path: str | os.PathLike[str]) -> str:
     """Replace a leading `~`. `Path` would drop the `./` that marks no Hub id, and fail on a name like `~draft.png`."""
     return os.path.expanduser(path)  # noqa: PTH111
+
+
+def counted(count: int, one: str, many: str, form: str = "") -> str:
+    """As in `1 class` or `12 photos`. `form` is the number's format."""
+    return f"{count:{form}} {one if count == 1 else many}"

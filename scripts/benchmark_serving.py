@@ -259,7 +259,7 @@ def _python(*words: object, code: Path = ROOT) -> str:
 
 
 def _round(*words: object) -> Any:
-    return json.loads(_python(ROOT / "scripts/speed/rounds.py", *words).splitlines()[-1])
+    return json.loads(_python("-m", "speed.rounds", *words, code=ROOT / "scripts").splitlines()[-1])
 
 
 def streams(bench: Bench) -> Rows:

@@ -94,7 +94,7 @@ class Classifier:
             backend: The runtime of `predict` and `evaluate`: `torch`, `onnxruntime`, `openvino`, or `auto` for the
                 fastest. `torch` runs in float32, and the others in the fastest precision that keeps the scores.
         """
-        request = Route(backend, "float32" if backend == "torch" else "auto")
+        request = Route.requested(backend)
         check_request(request)
         model, processor, stored = load_stored(adapter, base_model and expand_home(base_model))
         classifier = cls(model, processor)

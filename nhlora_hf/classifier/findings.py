@@ -7,6 +7,7 @@ from typing import Any
 
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.errors import shortlist
+from nhlora_hf.text import counted
 
 MAX_CLASSES_SHOWN = 100
 logger = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ def announce(found: dict[str, Any], task: str | None = None) -> None:
     """
     classes, split = found["classes"], f" of split {found['split']}" if found["split"] else ""
     new = sum(entry["new"] for entry in classes.values())
-    count = "1 class" if len(classes) == 1 else f"{len(classes)} classes"
+    count = counted(len(classes), "class", "classes")
     heading = f"{found['images']} images{split}, " + (f"in {count}, {new} new" if classes else "without labels")
     lines = [f"{name}: {entry['images']} ({'new' if entry['new'] else 'known'})" for name, entry in classes.items()]
     if task:

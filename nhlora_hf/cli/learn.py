@@ -15,6 +15,7 @@ from nhlora_hf.cli.settings import ColumnKeys, DryRun, ModelKeys, Settings
 from nhlora_hf.distributed import is_launched
 from nhlora_hf.errors import require, shortlist
 from nhlora_hf.storage.download import for_every_host
+from nhlora_hf.text import counted
 from nhlora_hf.trainer.arguments import ContinualArguments
 
 
@@ -85,5 +86,5 @@ def learn(options: argparse.Namespace) -> None:
         say(how_it_trained(entry))
     if "base_model" in model and Path(model["base_model"]).expanduser().is_dir():
         say("adapter_config.json names the base model by its whole path, which `nhlora push` leaves out")
-    classes = f"{len(classifier.classes)} class{'es' * (len(classifier.classes) != 1)}"
+    classes = counted(len(classifier.classes), "class", "classes")
     say(f"saved {training['output_dir']}: {classes}, {entry['new_classes']} of them new")

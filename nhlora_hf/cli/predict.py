@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 
 def requested_route(options: argparse.Namespace) -> Route:
-    return Route(options.backend, options.precision or ("float32" if options.backend == "torch" else "auto"))
+    return Route.requested(options.backend, options.precision)
 
 
 def load_classifier(adapter: str, base_model: str | None, request: Route) -> "Classifier":

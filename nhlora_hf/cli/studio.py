@@ -5,6 +5,7 @@ import secrets
 import sys
 import threading
 import webbrowser
+from pathlib import Path
 
 from filelock import FileLock, Timeout
 
@@ -28,16 +29,15 @@ def studio(options: argparse.Namespace) -> None:
         address = f"{address_of(listener)}/?token={token}"
         print(f"The studio is at {address}\nPress Ctrl+C to stop it.", flush=True)
         if sys.stdout.isatty() and not options.no_browser:
-            _open_browser(project, address)
+            _open_browser(own.work / "open.html", address)
         try:
             run(studio_app(own, token), listener)
         finally:
             own.close()
 
 
-def _open_browser(project: Project, address: str) -> None:
+def _open_browser(page: Path, address: str) -> None:
     """By way of a private file, as other users could read the token among a process's arguments."""
-    page = project.root / ".studio/work/open.html"
     page.touch(0o600)
     page.write_text(f'<meta http-equiv="refresh" content="0;url={address}">')
     webbrowser.open(page.as_uri())

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nhlora_hf.data.columns import class_name
 from nhlora_hf.data.streams import Task
+from nhlora_hf.defaults import MIN_GOOD_IMAGES
 from nhlora_hf.errors import require, require_known
 from nhlora_hf.heads.anomaly import NormalStatistics
 from nhlora_hf.heads.calibration import calibrate
@@ -20,8 +21,6 @@ from nhlora_hf.learning.query_slots import fit_query_slots
 from nhlora_hf.learning.sensing import encode_sample
 from nhlora_hf.learning.state import LearningState, commit_state, read_state
 from nhlora_hf.tuner.adapter import Adapter
-
-MIN_GOOD_IMAGES = 8
 
 
 def edit_classes(adapter: Adapter, rename: dict[str, str], merge: dict[str, str], retire: list[str]) -> None:

@@ -24,6 +24,11 @@ class Route(NamedTuple):
     backend: str
     precision: str
 
+    @classmethod
+    def requested(cls, backend: str, precision: str | None = None) -> "Route":
+        """Unless a precision is named, torch runs in float32, and any other backend chooses."""
+        return cls(backend, precision or ("float32" if backend == "torch" else "auto"))
+
     def __str__(self) -> str:
         return f"{self.backend} in {self.precision}"
 

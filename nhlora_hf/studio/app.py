@@ -17,6 +17,7 @@ from nhlora_hf.studio import editing, views
 from nhlora_hf.studio.project import Photo
 from nhlora_hf.studio.session import Studio
 from nhlora_hf.studio.uploads import MAX_PHOTO_BYTES, MAX_ZIP_BYTES, Upload
+from nhlora_hf.studio.versions import counted_photos
 from nhlora_hf.text import printable
 
 LOCAL_HOSTS = ("127.0.0.1", "localhost")
@@ -105,10 +106,6 @@ def _path(studio: Studio, photo: str) -> Path:
         if photo not in _by_id(studio):
             raise HTTPException(404, "That photo has moved")
         return studio.project.root / _by_id(studio)[photo].path
-
-
-def _counted(count: int) -> str:
-    return f"{count:,} photo{'s' * (count != 1)}"
 
 
 @api.get("/state")
@@ -211,7 +208,7 @@ def change_photos(
             "discard": "Moved {} to the bin",
             "restore": "Restored {}",
             "images": "Moved {} back to learning",
-        }.get(action, f"Moved {{}} to the {action}").replace("{}", _counted(len(found)), 1)
+        }.get(action, f"Moved {{}} to the {action}").replace("{}", counted_photos(len(found)), 1)
         with editing.editing(project, title) as edit:
             names = [editing.add_class(edit, own) for own in labels]
             for photo in found:
@@ -325,7 +322,9 @@ def change_version(
         added = version.added_images(studio.versions)
         found = [photo for photo in studio.photos_in("images") if photo.key in added]
         require(found, f"None of the photos that {name} added is still in a class")
-        with editing.editing(project, title := f"Moved the {_counted(len(found))} of {name} to the inbox") as edit:
+        with editing.editing(
+            project, title := f"Moved the {counted_photos(len(found))} of {name} to the inbox"
+        ) as edit:
             for photo in found:
                 editing.place(edit, photo, "inbox", None)
         studio.learn()

@@ -15,16 +15,16 @@ from pathlib import Path
 from typing import Any
 
 from nhlora_hf.data.threads import in_threads
+from nhlora_hf.defaults import MIN_GOOD_IMAGES
 from nhlora_hf.errors import NHLoraError, first_line, require
 from nhlora_hf.studio.editing import editing
 from nhlora_hf.studio.project import Photo, Project
 from nhlora_hf.studio.versions import Changes, Version, changes_since, read_versions
 from nhlora_hf.studio.workers import StoppedError, Worker
 
-MIN_GOOD_PHOTOS = 8
 AT_ONCE = 16  # photos that are scored before the page hears of them
 MAX_GROUPED = 2000  # photos of the inbox
-IDLE_SECONDS = 2.0
+RETRY_SECONDS = 2.0  # after a fault in the background
 logger = logging.getLogger(__name__)
 
 
@@ -164,7 +164,7 @@ class Studio:
         shown = self.counts("images")
         if self.kind == "normal":
             return (
-                None if shown[str(self.normal)] >= MIN_GOOD_PHOTOS else f"Add at least {MIN_GOOD_PHOTOS} good photos."
+                None if shown[str(self.normal)] >= MIN_GOOD_IMAGES else f"Add at least {MIN_GOOD_IMAGES} good photos."
             )
         if self.kind == "multi_label":
             is_varied = shown and max(shown.values()) < len(self.photos_in("images"))
@@ -268,7 +268,7 @@ class Studio:
                     pass
             except Exception:
                 logger.exception("the work in the background failed")
-                time.sleep(IDLE_SECONDS)
+                time.sleep(RETRY_SECONDS)
 
     def _decode_some(self, job: Job | None = None) -> bool:
         with self.project.lock:

@@ -14,6 +14,7 @@ from nhlora_hf.defaults import CONFIG_NAME, STATE_NAME
 from nhlora_hf.errors import shortlist
 from nhlora_hf.storage.download import locate_adapter
 from nhlora_hf.studio.project import Photo, Project
+from nhlora_hf.text import counted
 
 Held = dict[int, dict[int, int]]  # by an image's key and a label's: 1 if the image shows it, and 0 if not
 
@@ -82,6 +83,10 @@ class Version:
         return [line for position in self.own_tasks(versions) for line in _in_words(self.log[position])]
 
 
+def counted_photos(count: int) -> str:
+    return counted(count, "photo", "photos", ",")
+
+
 def _in_words(entry: dict[str, Any]) -> list[str]:
     if "calibrated" in entry:
         return ["Adjusted its confidence to new photos"]
@@ -93,7 +98,7 @@ def _in_words(entry: dict[str, Any]) -> list[str]:
         return [f"Combined {shortlist([parent['name'] for parent in parents], 4)}"]
     if not entry["classes"] and "removed" in entry:
         return [f"Forgot photos of {shortlist(entry['removed'], 6)}"]
-    photos = f"{entry['images']:,} photo{'s' * (entry['images'] != 1)}"
+    photos = counted_photos(entry["images"])
     return [f"Learnt {photos} of {shortlist(entry['classes'], 6)}" if entry["classes"] else f"Adapted to {photos}"]
 
 

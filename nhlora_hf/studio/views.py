@@ -61,7 +61,7 @@ def _counts(studio: Studio) -> dict[str, Any]:
         "missing": changes.missing,
         "obstacle": None if version else studio.obstacle(),
         "can_choose_kind": not (studio.versions or studio.photos_in("images") or studio.photos_in("checks")),
-        "problems": sum(len(photos) for _, photos in _problems(studio)),
+        "problems": sum(len(photos) for _, photos in sections(studio, "problems", None, "")),
     }
 
 

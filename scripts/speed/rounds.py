@@ -1,11 +1,10 @@
-"""Rounds on random backbones, each in a process of its own.
+"""Rounds on random backbones, each in a process of its own. Run it in scripts/.
 
-rounds.py stream IMAGES prints the CPU seconds and the peak gigabytes of learning a stream, and of then predicting it.
-rounds.py many_classes CLASSES prints the peak gigabytes of learning that many classes.
+python -m speed.rounds stream IMAGES prints the CPU seconds and peak gigabytes of learning and predicting a stream.
+python -m speed.rounds many_classes CLASSES prints the peak gigabytes of learning that many classes.
 """
 
 import json
-import resource
 import sys
 import tempfile
 import time
@@ -20,6 +19,7 @@ from PIL import Image
 from transformers import ViTConfig, ViTImageProcessorPil, ViTModel
 
 from nhlora_hf import Classifier, NHLoraConfig
+from speed.timing import peak_gigabytes
 
 SIDE = 16
 
@@ -40,10 +40,6 @@ def _images(classes: range, each: int) -> datasets.Dataset:
     return datasets.Dataset.from_dict({"image": pictures, "label": [str(n) for n in classes for _ in range(each)]})
 
 
-def _peak_gigabytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
-
-
 def stream(scratch: Path, images: int) -> dict[str, float]:
     """Ten classes, whose images are made as they are read."""
 
@@ -57,16 +53,16 @@ def stream(scratch: Path, images: int) -> dict[str, float]:
     classifier, data = random_classifier(scratch, 32, 8, NHLoraConfig()), datasets.IterableDataset.from_generator(rows)
     started = time.process_time()
     classifier.learn(data, scratch / "adapter", use_cpu=True, disable_tqdm=True)
-    found = {"learn_seconds": time.process_time() - started, "learn_gb": _peak_gigabytes()}
+    found = {"learn_seconds": time.process_time() - started, "learn_gb": peak_gigabytes()}
     started = time.process_time()
     assert len(classifier.predict(data)) == images
-    return found | {"predict_seconds": time.process_time() - started, "predict_gb": _peak_gigabytes()}
+    return found | {"predict_seconds": time.process_time() - started, "predict_gb": peak_gigabytes()}
 
 
 def many_classes(scratch: Path, classes: int) -> float:
     classifier = random_classifier(scratch, 32, 8, NHLoraConfig())
     classifier.learn(_images(range(classes), 2), scratch / "all", use_cpu=True, max_steps=2, disable_tqdm=True)
-    return _peak_gigabytes()
+    return peak_gigabytes()
 
 
 if __name__ == "__main__":
