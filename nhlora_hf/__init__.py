@@ -37,10 +37,9 @@ if TYPE_CHECKING:
     from nhlora_hf.bench.method import Method
     from nhlora_hf.bench.registry import get_method, register_method
     from nhlora_hf.classifier.classifier import Classifier
-    from nhlora_hf.data.same_classes import data_incremental, rotated
-    from nhlora_hf.data.streams import Task, by_task_column, class_incremental
+    from nhlora_hf.data.streams import Task, by_task_column, class_incremental, data_incremental, rotated
     from nhlora_hf.errors import NHLoraError, TrainingInterruptedError
-    from nhlora_hf.learning.open_task import begin_task, end_task
+    from nhlora_hf.learning.boundaries import begin_task, end_task
     from nhlora_hf.storage.publish import push
     from nhlora_hf.trainer.arguments import ContinualArguments
     from nhlora_hf.trainer.callback import ContinualCallback, NHLoraCallback
@@ -49,11 +48,10 @@ if TYPE_CHECKING:
 else:
     _EXPORTS = {
         "classifier.classifier": ["Classifier"],
-        "data.same_classes": ["data_incremental", "rotated"],
-        "data.streams": ["Task", "by_task_column", "class_incremental"],
+        "data.streams": ["data_incremental", "rotated", "Task", "by_task_column", "class_incremental"],
         "errors": ["NHLoraError", "TrainingInterruptedError"],
         "bench.method": ["Method"],
-        "learning.open_task": ["begin_task", "end_task"],
+        "learning.boundaries": ["begin_task", "end_task"],
         "bench.registry": ["get_method", "register_method"],
         "storage.publish": ["push"],
         "trainer.arguments": ["ContinualArguments"],

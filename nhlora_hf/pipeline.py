@@ -103,7 +103,7 @@ class StoredAdapter:
 
     def is_base_processor(self, processor: Any, model: Any) -> bool:
         """Given an adapter's name and no processor, `pipeline` loads the base model's by itself."""
-        from nhlora_hf.learning.processors import same_view
+        from nhlora_hf.learning.boundaries import same_view
 
         if processor is None:
             return False
@@ -129,7 +129,7 @@ class NHLoraPipeline(ImageClassificationPipeline):
         return ImageClassificationPipeline(model=model, **options)
 
     def __init__(self, model: Any, image_processor: Any = None, **options: Any) -> None:
-        from nhlora_hf.learning.processors import default_processor, kept_processor, require_same_view
+        from nhlora_hf.learning.boundaries import default_processor, kept_processor, require_same_view
 
         if isinstance(model, StoredAdapter):
             stored, model = model, model.load()
@@ -155,7 +155,7 @@ class NHLoraPipeline(ImageClassificationPipeline):
 
     def _processor(self) -> Any:
         """That of the active adapter, which `set_adapter` may have changed."""
-        from nhlora_hf.learning.processors import kept_processor
+        from nhlora_hf.learning.boundaries import kept_processor
 
         content = _active_config(self.model).preprocessing
         if content not in self._processors:

@@ -42,14 +42,14 @@ def _override_trainer() -> None:
 
 
 def _override(owner: type, method: str, replacement: str) -> None:
-    """For NH-LoRA, answer a method of a model or a trainer with a function of `trainer/saving.py`."""
+    """For NH-LoRA, answer a method of a model or a trainer with a function of `trainer/publishing.py`."""
     original = getattr(owner, method)
 
     @wraps(original)
     def dispatch(self: Any, *args: Any, **kwargs: Any) -> Any:
         configs = getattr(self, "peft_config", None) or getattr(getattr(self, "model", None), "peft_config", None)
         if isinstance(configs, dict) and any(getattr(own, "peft_type", None) == "NHLORA" for own in configs.values()):
-            return getattr(import_module("nhlora_hf.trainer.saving"), replacement)(self, *args, **kwargs)
+            return getattr(import_module("nhlora_hf.trainer.publishing"), replacement)(self, *args, **kwargs)
         return original(self, *args, **kwargs)
 
     setattr(owner, method, dispatch)

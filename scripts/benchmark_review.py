@@ -19,7 +19,7 @@ from torch import Tensor
 
 from nhlora_hf import Classifier
 from nhlora_hf.classifier import reviewing
-from nhlora_hf.review.reading import BATCH_SIZE, read_known
+from nhlora_hf.review.whitening import BATCH_SIZE, read_known
 from nhlora_hf.tuner.adapter import Adapter
 
 CLASSES = 100

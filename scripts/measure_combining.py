@@ -26,7 +26,7 @@ from nhlora_hf import Classifier, ContinualArguments, ContinualTrainer, Task
 from nhlora_hf.cli.settings import ModelKeys, Settings
 from nhlora_hf.cli.train import read_stream
 from nhlora_hf.data.examples import Examples
-from nhlora_hf.review.reading import read_features
+from nhlora_hf.review.whitening import read_features
 from nhlora_hf.tuner.adapter import Adapter
 
 UNLABELED_IMAGES = 200
@@ -74,7 +74,7 @@ def siblings(field: Field, scratch: Path) -> dict[str, Any]:
     images = [taught.image(n) for n in random.Random(0).sample(range(len(taught)), min(UNLABELED_IMAGES, len(taught)))]
     sides, one = [Classifier.load(folder) for folder in folders], Classifier.load(in_turn)
     combined = Classifier.combine(folders, scratch / "combined")
-    with patch("nhlora_hf.learning.combine.movement.is_moved", return_value=False):
+    with patch("nhlora_hf.learning.combine.pooling.is_moved", return_value=False):
         unmoved = Classifier.combine(folders, scratch / "unmoved")
     averaged = features(combined, test)  # images change no weight
     return {

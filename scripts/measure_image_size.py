@@ -10,7 +10,7 @@ from pathlib import Path
 from PIL import Image
 
 from nhlora_hf import Classifier
-from nhlora_hf.classifier.image_size import choose_image_size
+from nhlora_hf.classifier.round_settings import choose_image_size
 from nhlora_hf.data.sources import load_examples
 from nhlora_hf.tuner.adapter import Adapter
 

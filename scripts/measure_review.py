@@ -26,17 +26,15 @@ from nhlora_hf import Classifier, class_incremental
 from nhlora_hf.classifier.evaluating import matching_rate
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.preprocessing import preprocess
-from nhlora_hf.heads.calibration import Confidence, teach_head
+from nhlora_hf.heads.calibration import Confidence, update_head
 from nhlora_hf.heads.held_out import SAMPLE_IMAGES, HeldOut, NewClasses
 from nhlora_hf.heads.lda import WhitenedHead
 from nhlora_hf.heads.novelty import by_cosine, by_distance, novelty, novelty_scores
 from nhlora_hf.learning.feature_cache import balanced_sample
-from nhlora_hf.review.at_risk import at_risk
 from nhlora_hf.review.groups import candidate_classes
 from nhlora_hf.review.heat import heat_map
-from nhlora_hf.review.reading import read_features, read_known
-from nhlora_hf.review.suspects import cross_validate, suspects
-from nhlora_hf.review.whitening import StoredClasses
+from nhlora_hf.review.suspects import at_risk, cross_validate, suspects
+from nhlora_hf.review.whitening import StoredClasses, read_features, read_known
 from nhlora_hf.tuner.adapter import Adapter
 
 VALIDATION_CAPS = {"grocery": 8, "plant_seedlings": 20, "plankton": 8}
@@ -118,7 +116,7 @@ def calibrated(stream: Stream) -> tuple[StoredClasses, WhitenedHead, list[float]
         sample = balanced_sample(labels, SAMPLE_IMAGES)
         held_out = HeldOut(features[sample], own[labels[sample]])
         new = NewClasses(own, learnt(stream.blank, features, labels).statistics, held_out)
-        teach_head(head, known.statistics, confidence, new, update_patch_gain=False)
+        update_head(head, known.statistics, confidence, new, update_patch_gain=False)
     assert confidence.distances is not None
     return known, head, novelty_scores(confidence.distances, confidence.images)
 

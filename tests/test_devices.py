@@ -29,7 +29,9 @@ def assert_faultless(device):
 def test_the_life_of_a_classifier(tmp_path, preset):
     tiny.backbone(**SHAPE).save_pretrained(tmp_path / "base")
     processor().save_pretrained(tmp_path / "base")
-    config = NHLoraConfig.preset(preset, **tiny.OPTIONS | {"max_slots": 2, "merge_usage": 0.3, "merge_stability": 0})
+    config = NHLoraConfig.preset(
+        preset, **tiny.PAPER_OPTIONS | {"max_slots": 2, "merge_usage": 0.3, "merge_stability": 0}
+    )
     pictures = tiny.images("red 0", 2, "test") + tiny.images("blue 1", 2, "test")
     with pretend_mps() as device:
         classifier = Classifier.create(str(tmp_path / "base"), config=config)

@@ -1,23 +1,104 @@
-"""Loading a backbone and its preprocessing. No repository's own code is ever run."""
+"""Loading a backbone and its preprocessing, from a transformers or a timm checkpoint. No repository's code is run."""
 
 import logging
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import constants, try_to_load_from_cache
+from huggingface_hub.file_download import repo_folder_name
 from PIL import Image
 from safetensors import SafetensorError
-from transformers import AutoConfig, PreTrainedConfig
+from torch import Tensor
+from transformers import AutoConfig, PreTrainedConfig, ViTConfig, ViTModel
+from transformers.utils import CONFIG_NAME
 
 from nhlora_hf.backbones.checkpoint import Checkpoint, require_no_dropped_tokens, require_whole
-from nhlora_hf.backbones.registry import family_of
-from nhlora_hf.backbones.timm_vit import is_timm, load_timm_vit
+from nhlora_hf.backbones.families import backbone_of, family_of
+from nhlora_hf.backbones.signature import require_same_base, signature
 from nhlora_hf.defaults import MAX_IMAGE_SIZE, PROCESSOR_NAME
 from nhlora_hf.errors import NHLoraError, first_line, require
-from nhlora_hf.locations import hub_failure
+from nhlora_hf.locations import hub_failure, is_hub_id
 
 logger = logging.getLogger(__name__)
+
+HEADS = {"tiny": 3, "small": 6, "base": 12, "large": 16, "huge": 16}
+DEPTHS = {"tiny": 12, "small": 12, "base": 12, "large": 24, "huge": 32}
+RENAMES = {
+    "cls_token": "embeddings.cls_token",
+    "pos_embed": "embeddings.position_embeddings",
+    "patch_embed.proj.": "embeddings.patch_embeddings.projection.",
+    "blocks.": "layers.",
+    ".norm1.": ".layernorm_before.",
+    ".norm2.": ".layernorm_after.",
+    ".attn.proj.": ".attention.o_proj.",
+}
+
+
+def is_timm(stored: dict[str, Any]) -> bool:
+    """From the contents of config.json."""
+    return "pretrained_cfg" in stored and "architecture" in stored
+
+
+def load_timm_vit(name: str, stored: dict[str, Any], checkpoint: dict[str, Tensor]) -> Any:
+    """Convert a plain timm ViT.
+
+    Args:
+        name: Its folder or Hub id.
+        stored: The contents of its config.json.
+        checkpoint: Its weights, under timm's names.
+    """
+    require_no_dropped_tokens(name, checkpoint.keys())
+    plain = re.fullmatch(rf"vit_({'|'.join(HEADS)})_patch\d+_\d+", str(stored["architecture"]))
+    unsupported = f"{name} is timm's {stored['architecture']!r:.60}; only plain ViTs load, such as vit_base_patch16_224"
+    if plain is None:
+        raise NHLoraError(unsupported)
+    weights = _converted(checkpoint)
+    sizing = (
+        "embeddings.patch_embeddings.projection.weight",
+        "embeddings.position_embeddings",
+        "layers.0.mlp.fc1.weight",
+    )
+    require_whole(name, [key for key in sizing if key not in weights], [])
+    try:
+        width, _, _, patch = weights["embeddings.patch_embeddings.projection.weight"].shape
+        config = ViTConfig(
+            hidden_size=width,
+            num_hidden_layers=stored.get("model_args", {}).get("depth", DEPTHS[plain[1]]),
+            num_attention_heads=stored.get("model_args", {}).get("num_heads", HEADS[plain[1]]),
+            intermediate_size=len(weights["layers.0.mlp.fc1.weight"]),
+            image_size=patch * round((weights["embeddings.position_embeddings"].shape[1] - 1) ** 0.5),
+            patch_size=patch,
+            layer_norm_eps=1e-6,
+            name_or_path=name,
+        )
+        with torch.device("meta"):
+            model = ViTModel(config, add_pooling_layer=False)
+        shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
+        misshapen = [key for key in shapes if key in weights and weights[key].shape != shapes[key]]
+        require_whole(name, shapes.keys() - weights.keys(), misshapen)
+        model.load_state_dict(weights, assign=True)
+    except (IndexError, RuntimeError) as error:
+        raise NHLoraError(unsupported) from error
+    require(config.hidden_size % config.num_attention_heads == 0, unsupported)
+    return model.eval()
+
+
+def _converted(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    converted: dict[str, Tensor] = {}
+    for key, tensor in weights.items():
+        key, tensor = re.sub(r"^norm\.", "layernorm.", key), tensor.float()
+        for old, new in RENAMES.items():
+            key = key.replace(old, new)
+        if ".attn.qkv." in key:
+            parts = zip("qkv", tensor.chunk(3), strict=True)
+            converted |= {key.replace("attn.qkv", f"attention.{role}_proj"): part.clone() for role, part in parts}
+        elif not key.startswith(("head.", "pre_logits.")):
+            converted[key] = tensor
+    return converted
 
 
 def load_backbone(name: str, revision: str | None = None, announce_head: bool = False, **hub: Any) -> Any:
@@ -117,3 +198,29 @@ def _own_processor(config: Any) -> Any:
         return family_of(config).load_processor(name, revision)
     scaling = {f"image_{key}": stored["pretrained_cfg"].get(key, [0.5] * 3) for key in ("mean", "std")}
     return transformers.ViTImageProcessorPil(size={"height": config.image_size, "width": config.image_size}, **scaling)
+
+
+def pin_commit(model: Any) -> str | None:
+    """Set the config's `_commit_hash` as `load_backbone` does, and return it. It is None for a local model."""
+    if not hasattr(model.config, "_commit_hash"):
+        model.config._commit_hash = _cached_commit(model)
+    return model.config._commit_hash
+
+
+def _cached_commit(model: Any) -> str | None:
+    name = model.name_or_path
+    if not is_hub_id(name) or Path(name).exists():
+        return None
+    repository = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
+    snapshots = sorted({path.parent for path in repository.glob("snapshots/*/*.safetensors")})
+    if len(snapshots) == 1:
+        return snapshots[0].name
+    # Several revisions have been downloaded, and only the weights tell which this is.
+    main = try_to_load_from_cache(name, CONFIG_NAME)
+    snapshots.sort(key=lambda snapshot: str(snapshot / CONFIG_NAME) != main)
+    for snapshot in snapshots:
+        with suppress(NHLoraError), torch.random.fork_rng(devices=[]):
+            cached = backbone_of(load_backbone(str(snapshot)))
+            require_same_base(signature(cached), signature(backbone_of(model)), name, name)
+            return snapshot.name
+    return None

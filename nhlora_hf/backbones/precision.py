@@ -8,18 +8,49 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
 
-from nhlora_hf.backbones.attention import BFLOAT16_ATTENTION
 from nhlora_hf.backbones.base import Backbone
-from nhlora_hf.backbones.registry import backbone_of
+from nhlora_hf.backbones.families import backbone_of
 from nhlora_hf.defaults import PRECISIONS
 from nhlora_hf.errors import require_known
+
+logger = logging.getLogger(__name__)
+
+BFLOAT16_ATTENTION = "nhlora_bfloat16"
+MAX_PLAIN_TOKENS = 600  # the weights of plain attention take memory in the square of this
 
 MIN_WIDTH = 192  # ViT-Tiny's. In a narrower backbone there is little to multiply, and as much to cast
 LEVELS = 127
 MIXED = 32  # channels that are rotated together
-logger = logging.getLogger(__name__)
+
+
+def bfloat16_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """[B, heads, T, head_dim] each -> [B, T, heads, head_dim], in the type of `query`."""
+    scale = query.shape[3] ** -0.5 if scaling is None else scaling
+    queries, keys, values = (own.bfloat16() for own in (query * scale, key, value))
+    if query.is_cpu and attention_mask is None and query.shape[2] <= MAX_PLAIN_TOKENS:
+        # On a CPU, two plain products take half the time of torch's fused kernel, forwards and backwards.
+        weights = (queries.contiguous() @ keys.contiguous().mT).softmax(dim=3)
+        attended = F.dropout(weights, dropout) @ values.contiguous()
+    else:
+        attended = F.scaled_dot_product_attention(queries, keys, values, attention_mask, dropout, scale=1.0)
+    return attended.transpose(1, 2).to(query.dtype, memory_format=torch.contiguous_format), None
+
+
+AttentionInterface.register(BFLOAT16_ATTENTION, bfloat16_attention)
+AttentionMaskInterface.register(BFLOAT16_ATTENTION, AttentionMaskInterface()["sdpa"])
 
 
 def has_bfloat16_units(device: torch.device) -> bool:

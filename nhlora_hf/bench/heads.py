@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nhlora_hf.heads.base import TRAINING_SCALE, HeadSettings
-from nhlora_hf.heads.calibration import GAINS, Confidence, teach_head
+from nhlora_hf.heads.calibration import GAINS, Confidence, update_head
 from nhlora_hf.heads.held_out import NewClasses
 from nhlora_hf.heads.lda import WhitenedHead
 from nhlora_hf.heads.statistics import ClassStatistics
@@ -153,7 +153,7 @@ class CalibratedHead(nn.Module):
     def learn(self, new: NewClasses) -> None:
         confidence = Confidence.empty(len(self.memory.counts), new.rows.device)
         confidence.gain_losses = self.memory.gain_losses
-        teach_head(self.cosine, self.statistics, confidence, new, scored=False)
+        update_head(self.cosine, self.statistics, confidence, new, scored=False)
 
     def forward(self, token: Tensor, patches: Tensor) -> Tensor:
         return self.cosine(torch.cat([F.normalize(token, dim=1), patches], dim=1))

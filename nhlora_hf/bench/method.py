@@ -11,24 +11,24 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.modeling_outputs import ImageClassifierOutput
 
-from nhlora_hf.backbones.commit import pin_commit
-from nhlora_hf.backbones.registry import backbone_of
+from nhlora_hf.backbones.families import backbone_of
+from nhlora_hf.backbones.loading import pin_commit
 from nhlora_hf.backbones.signature import signature
 from nhlora_hf.bench.heads import CalibratedHead, TaskHead, TokenHead, TrainedRows
-from nhlora_hf.bench.method_task import admit_task, task_head, teach_heads, unfreeze
+from nhlora_hf.bench.method_task import admit_task, task_head, unfreeze, update_heads
 from nhlora_hf.data.streams import Task
-from nhlora_hf.errors import NHLoraError, require, require_known, shortlist
-from nhlora_hf.fields import check_types
+from nhlora_hf.errors import NHLoraError, check_types, require, require_known, shortlist
 from nhlora_hf.heads.base import HeadSettings
 from nhlora_hf.heads.features import Batch, Pooling, run_blocks
-from nhlora_hf.learning.interface import PROBE, TaskSettings, TaskState, base_settings
+from nhlora_hf.learning.interface import PROBE, base_settings
+from nhlora_hf.learning.open_task import OpenTask, TaskSettings
 from nhlora_hf.learning.training_items import hidden_states
 from nhlora_hf.locations import remember_base
 from nhlora_hf.registry import Registry
 from nhlora_hf.storage.method_format import MethodState, is_memory, read_method_state, write_method
 from nhlora_hf.tuner.adapter import switched_off
 from nhlora_hf.tuner.config import LAST_BLOCKS, NHLoraConfig
-from nhlora_hf.tuner.fingerprint import fingerprint
+from nhlora_hf.tuner.record import fingerprint
 
 DEFAULTS = NHLoraConfig()
 
@@ -304,11 +304,8 @@ class Method(nn.Module):
             prefix[:, start:].to(self.base.dtype), prefix[:, 0].float(), prefix[:, 1:start].flatten(1).float()
         )
 
-    def layout(self, prefix: Tensor, height: int) -> Tensor:
-        return self.unpack(prefix).layout
-
-    def logits(self, prefix: Tensor, heads: int) -> Tensor:
-        """[heads, B, classes]: the own head first, if there is one."""
+    def logits(self, prefix: Tensor, height: int, heads: int) -> Tensor:
+        """[heads, B, classes]: the own head first, if there is one. `height` is the images', in pixels."""
         inputs = self.unpack(prefix)
 
         def head(token: Tensor) -> Tensor:
@@ -330,12 +327,12 @@ class Method(nn.Module):
         )
         if pixel_values is None or not self.classes:
             raise NHLoraError("pass pixel_values" if self.classes else "this model has learnt no class yet")
-        logits = self.logits(self.prefix(pixel_values), heads=1)[0]
+        logits = self.logits(self.prefix(pixel_values), pixel_values.shape[2], heads=1)[0]
         return ImageClassifierOutput(loss=None if labels is None else F.cross_entropy(logits, labels), logits=logits)
 
     # The rest makes it a `ContinualMethod`.
 
-    def begin_task(self, task: Task, settings: TaskSettings) -> TaskState:
+    def begin_task(self, task: Task, settings: TaskSettings) -> OpenTask:
         """Add the task's classes, call `grow`, and unfreeze `trainable`. It runs in eval mode, without gradients.
 
         An override calls this first and returns its result, on which it may set attributes of its own.
@@ -361,7 +358,7 @@ class Method(nn.Module):
         batch's labels among them.
 
         Args:
-            current: The `TaskState` from `begin_task`.
+            current: The `OpenTask` from `begin_task`.
             model: This method, perhaps wrapped for DDP, so compute gradients through it. `model(prefix=hidden)` gives
                 the tokens, and `model(prefix=hidden, labels=labels)` gives `losses`.
             batch: `labels` [B], counted from 0 within the task; `indices` [B] into the task's cache; and either cached
@@ -369,8 +366,8 @@ class Method(nn.Module):
         """
         return model(prefix=hidden_states(self, batch), labels=batch["labels"].to(self.device))
 
-    def _teach_heads(self, current: Any) -> None:
-        teach_heads(self, current)
+    def _update_heads(self, current: Any) -> None:
+        update_heads(self, current)
 
     def end_task(self, current: Any, entry: dict[str, Any]) -> None:
         """Update the heads, freeze all parameters, and log the task. It runs in eval mode, without gradients.
@@ -379,10 +376,10 @@ class Method(nn.Module):
         `replay`, and calls this last. Every process runs it, and must reach the same state.
 
         Args:
-            current: The `TaskState` from `begin_task`. Its cache still has the task's images.
+            current: The `OpenTask` from `begin_task`. Its cache still has the task's images.
             entry: The task's entry for `log`.
         """
-        self._teach_heads(current)
+        self._update_heads(current)
         self.requires_grad_(False).zero_grad()
         self.log = [*self.log, entry | {"fingerprint": fingerprint(entry["task"], self.classes, self.tensors())}]
 
@@ -390,14 +387,14 @@ class Method(nn.Module):
         return self.prefix(pixel_values)
 
     def patch_features(self, hidden: Tensor, height: int) -> Tensor:
-        return self.layout(hidden, height)
+        return self.unpack(hidden).layout
 
     def scorers(self) -> list[str]:
         probed = not self.has_classifier and self.options.head != "calibrated"
         return [PROBE] * probed + [name for name in ("head", "calibrated") if getattr(self, name) is not None]
 
     def head_logits(self, batch: Batch) -> Tensor:
-        return self.logits(batch.hidden, heads=2)
+        return self.logits(batch.hidden, batch.height, heads=2)
 
     def probe_features(self, hidden: Tensor) -> Tensor:
         return self.features(self.unpack(hidden))

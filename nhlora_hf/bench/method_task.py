@@ -13,9 +13,10 @@ from nhlora_hf.distributed import sum_over_processes
 from nhlora_hf.errors import require
 from nhlora_hf.heads.drift import Drift
 from nhlora_hf.heads.features import Batch, join_features
-from nhlora_hf.learning.collection import collect_classes
 from nhlora_hf.learning.feature_cache import FeatureCache
-from nhlora_hf.learning.interface import NO_EFFORT, TaskSettings, TaskState
+from nhlora_hf.learning.interface import NO_EFFORT
+from nhlora_hf.learning.open_task import OpenTask, TaskSettings
+from nhlora_hf.learning.sensing import collect_classes
 from nhlora_hf.learning.training_items import TrainingItems
 
 if TYPE_CHECKING:
@@ -24,8 +25,8 @@ if TYPE_CHECKING:
 NO_REHEARSAL = "rehearsal is for NH-LoRA; leave it out. Of the other methods, er keeps old images by itself"
 
 
-@dataclass(kw_only=True)
-class MethodTask(TaskState):
+@dataclass(kw_only=True, repr=False)
+class MethodTask(OpenTask):
     known: Tensor  # [task classes]: which an earlier task taught
     tokens_before: Tensor | None  # [images, d], where the stored statistics must follow the drift
 
@@ -43,7 +44,7 @@ def admit_task(method: "Method", task: Task, settings: TaskSettings) -> MethodTa
     return MethodTask(task=task, cache=cache, rows=rows, dataset=dataset, known=rows < held, tokens_before=before)
 
 
-def unfreeze(current: TaskState, weights: list[nn.Parameter]) -> None:
+def unfreeze(current: OpenTask, weights: list[nn.Parameter]) -> None:
     current.trains, current.head_only = bool(weights), None if weights else "the method trains nothing on this task"
     for weight in weights:
         weight.requires_grad_()
@@ -64,7 +65,7 @@ def task_head(method: "Method", current: MethodTask) -> TaskHead:
     return head
 
 
-def teach_heads(method: "Method", current: MethodTask) -> None:
+def update_heads(method: "Method", current: MethodTask) -> None:
     """One pass over the task serves both."""
     cache, before, calibrated = current.cache, current.tokens_before, method.calibrated
     if calibrated is None:

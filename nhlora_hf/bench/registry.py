@@ -1,20 +1,14 @@
 """Methods by name, for configs and for saved folders."""
 
 from nhlora_hf.bench.baselines.cl_lora import CLLora
-from nhlora_hf.bench.baselines.coda_prompt import CodaPrompt
-from nhlora_hf.bench.baselines.dualprompt import DualPrompt
 from nhlora_hf.bench.baselines.frozen import LinearProbe, RanPAC, SimpleCIL
-from nhlora_hf.bench.baselines.l2p import L2P
 from nhlora_hf.bench.baselines.lora import EWC, Lora, LwF
+from nhlora_hf.bench.baselines.prompts import L2P, CodaPrompt, DualPrompt
 from nhlora_hf.bench.baselines.replay import DERPP, ER, ICaRL
 from nhlora_hf.bench.baselines.retraining import Joint, Retrain
 from nhlora_hf.bench.method import METHODS, Method
-from nhlora_hf.bench.representation.cassle import CaSSLe
-from nhlora_hf.bench.representation.co2l import Co2L
-from nhlora_hf.bench.representation.pnn import PNN
-from nhlora_hf.bench.representation.rehearsal import DER, LUMP
-from nhlora_hf.bench.representation.si import SI
-from nhlora_hf.bench.representation.ssl_finetune import SSLFinetune
+from nhlora_hf.bench.representation.rehearsal import DER, LUMP, Co2L
+from nhlora_hf.bench.representation.rehearsal_free import PNN, SI, CaSSLe, SSLFinetune
 from nhlora_hf.errors import require, require_known
 from nhlora_hf.tuner.config import PRESETS
 

@@ -20,7 +20,7 @@ from nhlora_hf.learning.index import image_keys
 from nhlora_hf.learning.sensing import encode_sample
 from nhlora_hf.learning.state import LearningState, read_state
 from nhlora_hf.tuner.adapter import Adapter
-from nhlora_hf.tuner.log import EditRecord
+from nhlora_hf.tuner.state import EditRecord
 
 MIN_IMAGES = 2 * QUANTILES
 MAX_IMAGES = 4096  # more change nothing that can be measured

@@ -18,9 +18,9 @@ from PIL import Image
 from nhlora_hf.backbones.loading import load_backbone, whole_image_processor
 from nhlora_hf.backbones.precision import Precision, chosen_precision
 from nhlora_hf.classifier.label_checks import name_mapping, renamed, require_clear_names, require_labels_exist
+from nhlora_hf.classifier.loading import Scorer
 from nhlora_hf.classifier.predicting import FilePath, Images, Prediction, count_of, named, pixel_batches, predictions
 from nhlora_hf.classifier.routes import check_request, choose_model, load_stored
-from nhlora_hf.classifier.scorer import Scorer
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.images import Source, open_image
 from nhlora_hf.data.lazy import datasets
@@ -31,9 +31,8 @@ from nhlora_hf.data.streams import EVALUATED
 from nhlora_hf.data.tree import IMAGE_SUFFIXES
 from nhlora_hf.defaults import DEFAULT_BASE, MAX_REVIEWED
 from nhlora_hf.errors import require
+from nhlora_hf.learning.boundaries import keep_processor, method_of
 from nhlora_hf.learning.interface import is_nhlora
-from nhlora_hf.learning.open_task import method_of
-from nhlora_hf.learning.processors import keep_processor
 from nhlora_hf.serving.cache import Stored
 from nhlora_hf.serving.runtimes import Route, RoutedModel
 from nhlora_hf.storage.delivery import require_writable
@@ -488,7 +487,7 @@ class Classifier:
             images: As for `predict`. `changed_answers` then lists those that get another answer.
             image_column: Needed when more than one column of a data set fits.
         """
-        from nhlora_hf.classifier.comparing import differences
+        from nhlora_hf.classifier.inspection import differences
 
         require(isinstance(other, Classifier), "other must be a Classifier; use Classifier.load")
         for classifier in (self, other):

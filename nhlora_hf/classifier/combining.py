@@ -20,25 +20,24 @@ from nhlora_hf.data.sources import Splits
 from nhlora_hf.data.splits import LoadOptions
 from nhlora_hf.defaults import STATE_NAME
 from nhlora_hf.errors import NHLoraError, require, shortlist
-from nhlora_hf.heads.registry import HEADS
+from nhlora_hf.heads.lda import HEADS
 from nhlora_hf.learning.combine.classes import Ledger, join_ledgers, read_ledger
-from nhlora_hf.learning.combine.combination import become_combination, combined_config
+from nhlora_hf.learning.combine.combination import become_combination, combined_config, require_counted_once
 from nhlora_hf.learning.combine.corrections import count_once, require_agreed_labels
-from nhlora_hf.learning.combine.labels import require_counted_once
 from nhlora_hf.learning.combine.lineage import Lineage
 from nhlora_hf.learning.combine.sources import Source
 from nhlora_hf.learning.feature_cache import FeatureCache
 from nhlora_hf.learning.nhlora import NHLora
 from nhlora_hf.learning.state import read_state
 from nhlora_hf.locations import public_name
-from nhlora_hf.review.alike import alike_classes
-from nhlora_hf.review.reading import read_known
-from nhlora_hf.storage.adapter_format import read_snapshot
+from nhlora_hf.review.suspects import alike_classes
+from nhlora_hf.review.whitening import read_known
 from nhlora_hf.storage.ancestors import find_ancestor
 from nhlora_hf.storage.delivery import require_writable
 from nhlora_hf.storage.folder import (
     METHOD_CONFIG_NAME,
     fetch_adapter,
+    read_snapshot,
     require_current,
     require_storable,
     save_model,
@@ -47,7 +46,7 @@ from nhlora_hf.storage.folder import (
 from nhlora_hf.text import expand_home
 from nhlora_hf.tuner.adapter import Adapter, Snapshot
 from nhlora_hf.tuner.config import NHLoraConfig
-from nhlora_hf.tuner.log import ParentRecord
+from nhlora_hf.tuner.state import ParentRecord
 
 MAX_ADAPTERS = 64
 MAX_IMAGES = 512

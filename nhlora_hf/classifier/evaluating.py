@@ -1,18 +1,19 @@
-"""What `evaluate` reports of one model, and of its change since an earlier one."""
+"""What `evaluate` reports of one model and of its change since an earlier one, and the release gate on that report."""
 
 import logging
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from scipy.stats import binomtest
 
-from nhlora_hf.classifier import gate
 from nhlora_hf.classifier.predicting import Prediction, parameters_for, predictions, scores
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.errors import require, shortlist
-from nhlora_hf.evaluation.class_report import class_report
+from nhlora_hf.evaluation.class_report import class_report, got_worse
 from nhlora_hf.handler import FUNCTIONS, UNKNOWN_DEFECT
 from nhlora_hf.learning.index import image_keys
 from nhlora_hf.learning.interface import is_nhlora
@@ -23,8 +24,15 @@ from nhlora_hf.tuner.adapter import Adapter
 from nhlora_hf.tuner.state import StateUnreachableError
 
 logger = logging.getLogger(__name__)
+
 Answers = dict[int, Prediction]  # by the image's index
 Cases = dict[Any, tuple[str, str]]  # the right answer and the one given, for each thing that a model was asked
+
+SIGNIFICANCE = 0.05
+# A class that loses this share of its recall, and this many images, fails even if they are too few for a test.
+COLLAPSE_SHARE = 0.5
+COLLAPSE_IMAGES = 3
+ROUNDING = 1e-9
 
 
 class Judged(NamedTuple):
@@ -61,11 +69,11 @@ def evaluation(
         before = judge(old, examples, asked if judge is _judge_defects else {}, rate, old.classes)
         now_right, was_right = judged.right & before.cases.keys(), before.right
         truths = {case: truth for case, (truth, _) in before.cases.items()}
-        report |= gate.compare(truths, _recalls(judged.cases), _recalls(before.cases), now_right, was_right)
+        report |= compare(truths, _recalls(judged.cases), _recalls(before.cases), now_right, was_right)
         report["new_classes"] = [name for name in new.classes if name not in set(old.classes)]
     if old is not None or min_recall is not None:
         tested = set(examples.label_names)
-        report |= gate.verdict(report, new.classes, old.classes if old else None, tested, tolerance, min_recall)
+        report |= verdict(report, new.classes, old.classes if old else None, tested, tolerance, min_recall)
     return report
 
 
@@ -224,3 +232,90 @@ def _rejection(labels: list[str], every: Answers, known: Answers, rate: float) -
 def matching_rate(novelties: list[float], share: float) -> float:
     """The rate that rejects this share of images like these. Those of another day or camera need a lower one."""
     return 1 - float(np.quantile(novelties, 1 - share, method="weibull"))
+
+
+def compare(
+    labels: Mapping[Any, str], new: dict[str, Any], old: dict[str, Any], now_right: set[Any], was_right: set[Any]
+) -> dict[str, Any]:
+    """What changed on the images whose classes the old model knows.
+
+    Args:
+        labels: The class of each image.
+        new: The new model's `class_report`.
+        old: The old model's.
+        now_right: The images of the old model's classes that the new model gets right.
+        was_right: Those that the old model gets right.
+    """
+    lost = Counter(labels[index] for index in was_right - now_right)
+    gained = Counter(labels[index] for index in now_right - was_right)
+    level = class_significance((lost + gained).values())
+    worse = got_worse(new, old)
+    for entry in worse:
+        name = entry["class"]
+        entry |= {"images": old["classes"][name]["images"], "lost": lost[name], "gained": gained[name]}
+        entry["within_chance"] = within_chance(lost[name], gained[name], level)
+    return {
+        "old_accuracy": old["accuracy"],
+        "old_images": old["images"],
+        "accuracy_on_old_classes": len(now_right) / old["images"],
+        "within_chance": within_chance(lost.total(), gained.total()),
+        "worse": worse,
+    }
+
+
+def within_chance(lost: int, gained: int, level: float = SIGNIFICANCE) -> bool:
+    """McNemar's exact test, one-sided: could two equally good models differ by this many images?"""
+    return not lost or bool(binomtest(lost, lost + gained, alternative="greater").pvalue > level)
+
+
+def class_significance(changed: Collection[int]) -> float:
+    """The level for each class's test, so that many classes do not fail the gate by chance.
+
+    This is Tarone's version of Bonferroni's correction: it counts only the classes with enough changed answers to
+    reach the level at all.
+    """
+    tests = 1
+    while sum(0.5**count <= SIGNIFICANCE / tests for count in changed) > tests:
+        tests += 1
+    return SIGNIFICANCE / tests
+
+
+def verdict(
+    report: dict[str, Any],
+    classes: Sequence[str],
+    old_classes: Sequence[str] | None,
+    tested: Collection[str],
+    tolerance: float | None,
+    min_recall: float | None,
+) -> dict[str, Any]:
+    """The gate's part of the report: `passed`, and the classes that stand in its way.
+
+    Args:
+        report: With the result of `compare`, if there is an old model.
+        classes: Those of the new model.
+        old_classes: Those of the old model, if there is one.
+        tested: The labels of the data.
+        tolerance: The largest drop of a recall that passes. With None, the drops are tested for significance.
+        min_recall: The least recall of a new class, or of any class if there is no old model.
+    """
+    found: dict[str, Any] = {}
+    overall_drop = False
+    if old_classes is not None:
+        found["untested"] = [name for name in old_classes if name not in tested]
+        found["failed"] = [entry["class"] for entry in report["worse"] if _fails(entry, tolerance)]
+        overall_drop = tolerance is None and not report["within_chance"]
+    if min_recall is not None:
+        scored = report["classes"]
+        found["below_min_recall"] = [
+            name
+            for name in report.get("new_classes", classes)
+            if name not in scored or scored[name]["recall"] < min_recall - ROUNDING
+        ]
+    return found | {"passed": not (overall_drop or report.get("learnt") or any(found.values()))}
+
+
+def _fails(entry: dict[str, Any], tolerance: float | None) -> bool:
+    if tolerance is not None:
+        return entry["drop"] > tolerance + ROUNDING
+    halved = entry["drop"] >= COLLAPSE_SHARE * entry["old"] - ROUNDING
+    return not entry["within_chance"] or (halved and entry["lost"] - entry["gained"] >= COLLAPSE_IMAGES)

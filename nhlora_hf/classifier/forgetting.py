@@ -11,9 +11,8 @@ from nhlora_hf.learning.combine.lineage import Lineage
 from nhlora_hf.learning.feature_cache import FeatureCache
 from nhlora_hf.learning.forgetting import Forgotten, Version, forget_images, forget_version
 from nhlora_hf.learning.state import read_state
-from nhlora_hf.storage.adapter_format import read_snapshot
 from nhlora_hf.storage.ancestors import find_ancestor
-from nhlora_hf.storage.folder import fetch_adapter
+from nhlora_hf.storage.folder import fetch_adapter, read_snapshot
 from nhlora_hf.tuner.adapter import Adapter
 
 BATCH_SIZE = 8

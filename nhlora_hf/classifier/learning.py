@@ -6,7 +6,6 @@ import logging
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,23 +13,27 @@ from peft import PeftModel
 from transformers import PrinterCallback
 
 from nhlora_hf.classifier.delivery import Delivery, require_plausible_labels, sort_annotations, sort_delivery
-from nhlora_hf.classifier.findings import announce, announce_precision, announce_sorting, findings
 from nhlora_hf.classifier.label_checks import (
+    announce,
+    announce_precision,
+    announce_sorting,
+    findings,
     name_mapping,
     renamed,
     require_labels_exist,
 )
-from nhlora_hf.classifier.resuming import begun_with, finished_round, in_order_begun
-from nhlora_hf.classifier.round_check import FRACTION, HeldBackCheck, RoundCheck
-from nhlora_hf.classifier.round_guards import check_round, require_same_round
+from nhlora_hf.classifier.loading import Scorer
+from nhlora_hf.classifier.round_checks import FRACTION, HeldBackCheck, RoundCheck, check_round, require_same_round
 from nhlora_hf.classifier.round_settings import (
+    begun_with,
+    finished_round,
     hold_back_split,
+    in_order_begun,
     round_arguments,
     round_precision,
     round_processor,
     round_size,
 )
-from nhlora_hf.classifier.scorer import Scorer
 from nhlora_hf.data.columns import class_name
 from nhlora_hf.data.sources import load_examples
 from nhlora_hf.data.streams import Task
@@ -178,9 +181,8 @@ def _learn(
         load_finished_round(model, finished, folder, args)
     else:
         announce_precision(precision)
-        in_round = learning_round(model, check, folder, options, precision, args)
-        with classifier._precision.using(precision), in_round as train:
-            train()
+        with classifier._precision.using(precision):
+            train_round(model, check, folder, options, precision, args)
     classifier.processor = processor
     classifier._locations.append(str(folder))
     warn_of_calibration(adapter.state.log)
@@ -230,16 +232,15 @@ def warn_of_calibration(log: list[dict[str, Any]]) -> None:
         logger.warning("the scores were calibrated before this round; run `nhlora calibrate` on the new version again")
 
 
-@contextmanager
-def learning_round(
+def train_round(
     model: PeftModel,
     check: RoundCheck,
     output_dir: Path,
     options: RoundOptions,
     precision: str,
     args: ContinualArguments,
-) -> Iterator[Callable[[], object]]:
-    """Yield what trains a round, then deliver its adapter. If either fails, the model is as it was.
+) -> None:
+    """Train a round, then deliver its adapter. If either fails, the model is as it was.
 
     Args:
         model: The adapter, which learns in place.
@@ -266,7 +267,7 @@ def learning_round(
         model,
         training,
         processing_class=check.processor,
-        callbacks=[check, HeldBackCheck(held, task.train.fingerprint)] if held else [check],
+        callbacks=[check, HeldBackCheck(held, check)] if held else [check],
         run_config={"data_fingerprint": task.train.fingerprint, "replace": task.replace, "hold_back": hold_back}
         | ({"rehearse": task.rehearse.fingerprint} if task.rehearse else {})
         | ({} if precision == "float32" else {"precision": precision}),
@@ -276,8 +277,7 @@ def learning_round(
         trainer.add_callback(ProgressReport(options.progress))
     before = adapter.take_snapshot()
     try:
-        with check.listening():
-            yield partial(trainer.train_task, dataclasses.replace(task, train=kept))
+        trainer.train_task(dataclasses.replace(task, train=kept))
         adapter.state  # noqa: B018  # a resumed round reads it lazily, from the folder that is about to move
         with RunFolder(work).locked():
             on_main_process(lambda: _deliver(work / task_name(adapter.config.task_index), output_dir))

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from nhlora_hf.classifier.findings import announce, findings
+from nhlora_hf.classifier.label_checks import announce, findings
 from nhlora_hf.data.annotations import UNKNOWN
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.preprocessing import as_rgb, jpeg_side
@@ -27,10 +27,9 @@ from nhlora_hf.review.duplicates import SKETCH_SIDE, Copies, sketch
 from nhlora_hf.review.groups import candidate_classes, worth_labelling
 from nhlora_hf.review.heat import heated
 from nhlora_hf.review.page import HEAT_SIDE, PAGE_NAME, Block, Section, fitted, page_text, pictures
-from nhlora_hf.review.reading import read_known, scored_batches
 from nhlora_hf.review.sheet import SHEET_NAME, list_cell, sheet_files, sheet_text, write_copies
 from nhlora_hf.review.suspects import cross_validate, has_learnt, suspects
-from nhlora_hf.review.whitening import chunks
+from nhlora_hf.review.whitening import chunks, read_known, scored_batches
 from nhlora_hf.serving.rejection import Rejection
 from nhlora_hf.storage.delivery import atomic_directory, require_writable
 from nhlora_hf.tuner.adapter import Adapter

@@ -21,8 +21,7 @@ import torch
 from PIL import Image
 
 from nhlora_hf.backbones.precision import Precision, chosen_precision, is_wide
-from nhlora_hf.classifier.loading import load_model
-from nhlora_hf.classifier.scorer import Scorer
+from nhlora_hf.classifier.loading import Scorer, load_model
 from nhlora_hf.defaults import BACKENDS, PRECISIONS
 from nhlora_hf.errors import NHLoraError, first_line, require, require_extra, require_known
 from nhlora_hf.handler import Parameters

@@ -15,7 +15,7 @@ from nhlora_hf.cli.train import check, prepare
 from nhlora_hf.data.streams import Task
 from nhlora_hf.distributed import world_size
 from nhlora_hf.errors import require, require_extra, shortlist
-from nhlora_hf.learning.open_task import method_of
+from nhlora_hf.learning.boundaries import method_of
 from nhlora_hf.results import SECOND_HEAD
 from nhlora_hf.trainer.callback import ContinualCallback
 from nhlora_hf.trainer.trainer import ContinualTrainer
@@ -61,8 +61,12 @@ def _runs(values: dict[str, Any], scratch: Path) -> tuple[Settings, Settings, Se
 
 
 def _compare(nhlora: Settings, frozen: Settings, lora: Settings, keeps_run: bool, dry_run: bool) -> None:
-    from nhlora_hf.bench.demo_picture import demo_picture  # these two import the extra's packages
-    from nhlora_hf.bench.demo_stream import CREDIT, demo_splits, task_order
+    from nhlora_hf.bench.demo import (
+        CREDIT,
+        demo_picture,  # these two import the extra's packages
+        demo_splits,
+        task_order,
+    )
 
     def prepared(settings: Settings) -> tuple[list[Task], Callable[[], ContinualTrainer]]:
         return prepare(settings.updated({"task_order": task_order()}), demo_splits())

@@ -1,12 +1,15 @@
-"""`nhlora evaluate`: scores, and the release gate."""
+"""The commands that judge an adapter on images: `evaluate` with its release gate, and `review`."""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 from nhlora_hf.cli.output import percent, say, say_json, show_classes, table
 from nhlora_hf.cli.parser import pairs
 from nhlora_hf.cli.predict import load_classifier, requested_route
 from nhlora_hf.errors import shortlist
+from nhlora_hf.serving.runtimes import Route
+from nhlora_hf.storage.delivery import require_writable
 
 FAILED_GATE = 3  # exit status
 READING = ("split", "format", "skip_unreadable", "image_column", "label_column")
@@ -50,9 +53,6 @@ def evaluate(options: argparse.Namespace) -> int:
         if "passed" in report:
             say(f"release gate: {'passed' if report['passed'] else 'FAILED'}")
     return 0 if report.get("passed", True) else FAILED_GATE
-
-
-# What `evaluate` prints.
 
 
 MAX_ERRORS = 50
@@ -131,3 +131,26 @@ def show_low_recall(report: dict[str, Any], min_recall: float) -> None:
     ]
     kind = "new classes" if "new_classes" in report else "classes"
     say(f"{kind} with a recall below {percent(min_recall)}%: {shortlist(low) or 'none'}")
+
+
+def review(options: argparse.Namespace) -> None:
+    require_writable(options.output_dir)
+    given = {key: getattr(options, key) for key in (*READING, "unlabeled", "max_images")}
+    classifier = load_classifier(options.adapter, options.base_model, Route("torch", "float32"))
+    found = classifier.review(options.data, options.output_dir, **given)
+    show_review(found, options.output_dir)
+
+
+def show_review(found: dict[str, Any], folder: Path) -> None:
+    if found["labelled"]:
+        counts = {"probably wrong labels": "suspects", "errors": "errors", "sets of near-duplicates": "duplicates"}
+    else:
+        counts = {"candidate classes": "groups", "other unlike images": "unlike", "worth labelling": "uncertain"}
+    say("; ".join(f"{title}: {len(found[key])}" for title, key in counts.items()))
+    if found["unknown_classes"]:
+        say(f"the adapter does not know {shortlist(found['unknown_classes'])}; for no labels, pass --unlabeled")
+    if found["advice"]:
+        say(found["advice"])
+    if found["not_shown"]:
+        say(f"the page leaves out {found['not_shown']} less important images; --max_images shows more")
+    say(f"open {folder / 'review.html'}; labels.csv and review.json are beside it")

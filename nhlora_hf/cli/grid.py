@@ -16,8 +16,7 @@ from nhlora_hf.cli.output import percent, say, table
 from nhlora_hf.cli.settings import NESTED, Settings, read_yaml
 from nhlora_hf.cli.train import check, prepare
 from nhlora_hf.distributed import on_main_process
-from nhlora_hf.errors import NHLoraError, require, require_known
-from nhlora_hf.fields import check_types
+from nhlora_hf.errors import NHLoraError, check_types, require, require_known
 from nhlora_hf.locations import public_name
 from nhlora_hf.trainer.run_folder import RunFolder
 

@@ -13,7 +13,7 @@ from nhlora_hf.errors import NHLoraError, TrainingInterruptedError, shorten
 from nhlora_hf.text import printable
 
 MAX_LINE = 4000  # characters of an error or a warning
-FINDINGS = logging.getLogger("nhlora_hf.classifier.findings")
+FINDINGS = logging.getLogger("nhlora_hf.classifier.label_checks")
 READERS = logging.getLogger("nhlora_hf.data.readers")
 
 

@@ -123,21 +123,21 @@ def make_parser() -> argparse.ArgumentParser:
     route(sub)
 
     summary = "write a page of errors and wrong labels, or of candidate classes"
-    sub = command("review:review", summary, adapter=True)
+    sub = command("evaluate:review", summary, adapter=True)
     sub.add_argument("data", help=f"{DATA}; or images without labels")
     sub.add_argument("--output_dir", type=_path, required=True, help="a new or empty folder")
     sub.add_argument("--unlabeled", action="store_true", help="read no label, and take no subfolder for a class")
     sub.add_argument("--max_images", type=int, default=MAX_REVIEWED, help="the most that the page shows (%(default)s)")
     reading(sub)
 
-    command("edit:inspect", "classes, tasks, slots and planner decisions", adapter=True, reports=True)
-    sub = command("edit:edit", "rename, merge or retire classes", adapter=True)
+    command("editing:inspect", "classes, tasks, slots and planner decisions", adapter=True, reports=True)
+    sub = command("editing:edit", "rename, merge or retire classes", adapter=True)
     sub.add_argument("--output_dir", type=_path, required=True, help="a new or empty folder")
     sub.add_argument("--rename", nargs=2, action="append", default=[], metavar=("OLD", "NEW"))
     sub.add_argument("--merge", nargs=2, action="append", default=[], metavar=("CLASS", "INTO"))
     sub.add_argument("--retire", nargs="+", action="extend", default=[], metavar="CLASS")
 
-    sub = command("corrections:forget", "take out some images, or all that one version added", adapter=True)
+    sub = command("editing:forget", "take out some images, or all that one version added", adapter=True)
     sub.add_argument("data", nargs="?", help=f"the images to take out: {DATA}")
     sub.add_argument("--version", metavar="V", help=f"take out what this earlier version added: {ADAPTER}")
     sub.add_argument("--parent", help="the version before that one, if it is not found")
@@ -146,19 +146,19 @@ def make_parser() -> argparse.ArgumentParser:
     data_format(sub)
     skipping(sub)
 
-    sub = command("corrections:diff", "what differs between two versions", adapter=True, reports=True)
+    sub = command("editing:diff", "what differs between two versions", adapter=True, reports=True)
     sub.add_argument("other", help="the second version, likewise")
     sub.add_argument("data", nargs="?", type=_path, help="images; those that get another answer are listed")
     sub.add_argument("--image_column", help="needed when more than one column of a sheet or table fits")
 
     summary = "fit the scores and rejection thresholds to images from where the classifier is used"
-    sub = command("corrections:calibrate", summary, adapter=True)
+    sub = command("editing:calibrate", summary, adapter=True)
     sub.add_argument("data", help=f"labelled images that were never learnt: {DATA}")
     sub.add_argument("--output_dir", type=_path, required=True, help="a new or empty folder")
     add_rename(sub)
     reading(sub, "validation, else train")
 
-    sub = command("combine:combine", "make one adapter from several that grew apart")
+    sub = command("editing:combine", "make one adapter from several that grew apart")
     sub.add_argument("adapters", nargs="+", metavar="adapter", help=f"two or more, each {ADAPTER}")
     sub.add_argument("--output_dir", type=_path, required=True, help="a new or empty folder")
     sub.add_argument("--parent", action="append", default=[], help="a common ancestor, if it is not found; may repeat")
@@ -171,7 +171,7 @@ def make_parser() -> argparse.ArgumentParser:
     force(sub, "combine despite stale class means, a repeated round or nearly equal names")
     sub.add_argument("--base_model", help="where the adapters' backbone is, if it has moved")
 
-    sub = command("export:export", "write one ONNX model, with a handler.py that needs no torch", adapter=True)
+    sub = command("publishing:export", "write one ONNX model, with a handler.py that needs no torch", adapter=True)
     sub.add_argument("--output_dir", type=_path, required=True, help="a new or empty folder")
     rate(sub, "set the output `rejected`")
     sub.add_argument("--precision", choices=["float32", "int8"], default="float32", help="of the backbone (float32)")
@@ -198,7 +198,7 @@ def make_parser() -> argparse.ArgumentParser:
     ]:
         sub.add_argument(f"--{flag}", type=kind, default=default, metavar="N", help=f"{text} ({default})")
 
-    sub = command("studio:studio", "teach, correct and compare models in the browser")
+    sub = command("serve:studio", "teach, correct and compare models in the browser")
     sub.add_argument("folder", type=_path, help="the project; it is made if it does not exist")
     sub.add_argument("--port", type=int, default=8000, help="0 takes a free one (%(default)s)")
     sub.add_argument("--no_browser", action="store_true", help="only print the address")
@@ -207,7 +207,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     sub.add_argument("--image_size", type=int, help="for a first version: the side that photos are resized to")
 
-    sub = command("push:push", "publish a commit and a tag for each task")
+    sub = command("publishing:push", "publish a commit and a tag for each task")
     sub.add_argument("source", type=expand_home, help="an adapter, a run folder or an exported folder")
     sub.add_argument("repo", help="user/repo")
     sub.add_argument("--public", action="store_true", help="publish to a public repository")
@@ -218,8 +218,6 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 # What `--help` says of config keys. `Settings` reads them, so argparse does not know them.
-
-
 LEARN = """\
 the round:
   --output_dir DIR         a new or empty folder for the adapter; only a dry run needs none

@@ -11,7 +11,7 @@ from nhlora_hf.errors import require_extra
 
 def report(options: argparse.Namespace) -> None:
     require_extra("bench", "nhlora report", "matplotlib")
-    from nhlora_hf.bench.report.page import write_report
+    from nhlora_hf.bench.report.tables import write_report
 
     protocols = group(read_runs(options.runs))
     page = write_report(protocols, options.output_dir)

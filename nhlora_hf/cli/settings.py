@@ -12,8 +12,7 @@ from transformers.integrations import get_available_reporting_integrations
 
 from nhlora_hf.bench.registry import get_method
 from nhlora_hf.defaults import DEFAULT_BASE
-from nhlora_hf.errors import NHLoraError, require, require_known, shortlist
-from nhlora_hf.fields import check_range, check_type, matches
+from nhlora_hf.errors import NHLoraError, check_range, check_type, matches, require, require_known, shortlist
 from nhlora_hf.text import expand_home
 from nhlora_hf.trainer.arguments import ContinualArguments
 from nhlora_hf.tuner.config import PRESETS, NHLoraConfig, option_types

@@ -14,20 +14,26 @@ from nhlora_hf.backbones.loading import load_backbone, whole_image_processor
 from nhlora_hf.backbones.precision import multiply_in_bfloat16
 from nhlora_hf.bench.method_task import NO_REHEARSAL
 from nhlora_hf.bench.registry import get_method
-from nhlora_hf.classifier.findings import announce, findings
-from nhlora_hf.classifier.label_checks import leave_out, require_clear_names, without_conflicts
-from nhlora_hf.classifier.resuming import begun_with
-from nhlora_hf.classifier.round_settings import round_processor
+from nhlora_hf.classifier.label_checks import announce, findings, leave_out, require_clear_names, without_conflicts
+from nhlora_hf.classifier.round_settings import begun_with, round_processor
 from nhlora_hf.cli.output import say, show_run
 from nhlora_hf.cli.settings import ColumnKeys, DryRun, ModelKeys, RunKeys, Settings, StreamKeys
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.preprocessing import require_rgb
-from nhlora_hf.data.same_classes import data_incremental, rotated
 from nhlora_hf.data.sources import load_splits
-from nhlora_hf.data.streams import Data, Task, by_task_column, class_incremental, with_rehearsal
+from nhlora_hf.data.streams import (
+    Data,
+    Task,
+    by_task_column,
+    class_incremental,
+    data_incremental,
+    rotated,
+    with_rehearsal,
+)
 from nhlora_hf.data.transforms import CropAndFlip, centre_crop_processor
 from nhlora_hf.errors import require
 from nhlora_hf.locations import public_name
+from nhlora_hf.storage.migrate import released_rate
 from nhlora_hf.trainer.arguments import ContinualArguments
 from nhlora_hf.trainer.run_folder import RunFolder
 from nhlora_hf.trainer.trainer import ContinualTrainer
@@ -82,7 +88,8 @@ def prepare(settings: Settings, data: Data | None = None) -> tuple[list[Task], C
     check(settings)
     args = ContinualArguments(**settings.training())
     if args.resume and "learning_rate" not in settings.values:
-        args.learning_rate = RunFolder(Path(str(args.output_dir))).released_rate() or args.learning_rate
+        stored = RunFolder(Path(str(args.output_dir))).stored_config()
+        args.learning_rate = released_rate(stored) or args.learning_rate
     model, run, columns, keys = (group(**settings.given(group)) for group in GROUPS)
     begun = begun_with(args)
     stream, left_out = _read_stream(settings, data, keep_copies=begun is not None and LEFT_OUT not in begun)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from PIL import Image
 
-from nhlora_hf.data.bit_depth import bits_used, decoding_config, warn_of_misfit
+from nhlora_hf.data.decoding import bits_used, decoding_config, warn_of_misfit
 from nhlora_hf.data.images import NAME, Source, kept, open_image
 from nhlora_hf.data.lazy import is_tensor
 from nhlora_hf.data.threads import AHEAD, in_threads

@@ -1,23 +1,96 @@
-"""Tasks, and the two ways to cut a data set into a stream of them."""
+"""Tasks, and the ways to cut examples into a stream of them, or into training and validation images."""
 
 import dataclasses
+import io
 import logging
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self, TypeAlias
 
 import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
 
+from nhlora_hf.copies import Copies
 from nhlora_hf.data.columns import class_name
 from nhlora_hf.data.examples import Examples
-from nhlora_hf.data.hold_out import hold_out
 from nhlora_hf.data.sources import Splits
 from nhlora_hf.data.splits import LoadOptions, first_labelled, matching_splits
-from nhlora_hf.errors import require, require_known, shortlist
+from nhlora_hf.errors import NHLoraError, require, require_known, shortlist
+
+logger = logging.getLogger(__name__)
+
+THUMBNAIL = 8  # pixels a side
 
 SPLIT_SEED = 1993
 EVALUATED = ["test", "validation", "train"]
 Data: TypeAlias = Any  # a path, a Hub id, a data set, or images and labels in memory: see docs/data.md
-logger = logging.getLogger(__name__)
+
+MAX_TASKS = 1000
+
+
+def hold_out(examples: Examples, fraction: float, seed: int) -> tuple[Examples, Examples]:
+    """A seeded, stratified split into (kept, held), with all copies of an image on one side."""
+    return split_off(examples, held_groups(examples, fraction, seed))
+
+
+def held_groups(examples: Examples, fraction: float, seed: int, limit: int | None = None) -> list[list[list[int]]]:
+    """For each class, groups of an image and its copies, which hold up to `fraction` of the class between them.
+
+    Copies include resized, re-encoded, brightened, mirrored and quarter-turned versions.
+
+    Args:
+        examples: The images to choose from.
+        fraction: Below 1, so that every class keeps an image.
+        seed: It decides which images are chosen.
+        limit: The most groups of one class.
+    """
+    generator = np.random.default_rng(seed)
+    chosen = []
+    for name in examples.classes:
+        members = examples.by_class[name]
+        order = generator.permutation(len(members)).tolist()
+        room = int(fraction * len(members))
+        groups: list[list[int]] = []
+        chosen.append(groups)
+        if not room:
+            continue
+        copies = Copies(_views(torch.stack([_thumbnail(examples, index) for index in members])))
+        for place in order:
+            group = copies.take(place)
+            if 0 < len(group) <= room:
+                groups.append([members[own] for own in group])
+                room -= len(group)
+            if not room or len(groups) == limit:
+                break
+    return chosen
+
+
+def split_off(examples: Examples, groups: list[list[list[int]]]) -> tuple[Examples, Examples]:
+    """(kept, held), where `groups` are those to hold, as `held_groups` gives them."""
+    held = {index for own in groups for group in own for index in group}
+    return examples.select(index for index in range(len(examples)) if index not in held), examples.select(sorted(held))
+
+
+def _thumbnail(examples: Examples, index: int) -> Tensor:
+    """[THUMBNAIL, THUMBNAIL] grey levels."""
+    try:
+        image = examples.image(index, 8 * THUMBNAIL)
+    except NHLoraError:  # whoever uses the image names it or leaves it out; until then it is a copy of nothing
+        return torch.rand(THUMBNAIL, THUMBNAIL, generator=torch.Generator().manual_seed(index))
+    return torch.tensor(np.asarray(image.convert("F").resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BILINEAR)))
+
+
+def _views(thumbnails: Tensor) -> Tensor:
+    """[images, 8, pixels]: every mirror image and quarter turn, without differences of brightness and contrast."""
+    centred = thumbnails - thumbnails.mean(dim=(1, 2), keepdim=True)
+    contrast = centred.std(dim=(1, 2), keepdim=True)
+    # An image of one flat grey has no pattern, so its level is all that tells it from another.
+    levels = torch.where(contrast > 1e-3, centred / contrast.clamp_min(1e-3), thumbnails)
+    views = [side.rot90(turns, (1, 2)) for side in (levels, levels.flip(2)) for turns in range(4)]
+    return torch.stack(views, dim=1).flatten(2)
 
 
 @dataclass(frozen=True)
@@ -237,3 +310,54 @@ def _groups(classes: list[str], num_tasks: int, first_task_classes: int | None) 
         "change it or num_tasks",
     )
     return [classes[:first_task_classes], *_groups(rest, num_tasks - 1, None)]
+
+
+def data_incremental(whole: Task, num_tasks: int) -> list[Task]:
+    """Tasks that all have every class: each class's images are dealt out to them in turn, test images too.
+
+    Args:
+        whole: All the images, as one task.
+        num_tasks: At most the number of images in the smallest class.
+    """
+    fewest = min(Counter(whole.train.labels).values())
+    require(1 <= num_tasks <= fewest, f"num_tasks must lie between 1 and {fewest}, the images of the smallest class")
+
+    def share(examples: Examples, task: int) -> Examples:
+        return examples.select(sorted(range(len(examples)), key=examples.labels.__getitem__)[task::num_tasks])
+
+    return [Task(share(whole.train, task), whole.test and share(whole.test, task)) for task in range(num_tasks)]
+
+
+def rotated(whole: Task, num_tasks: int, seed: int | None = 1993) -> list[Task]:
+    """Domain-IL: every task has all the images, turned by its own angle of up to 180 degrees.
+
+    Args:
+        whole: All the images, as one task.
+        num_tasks: How many angles.
+        seed: It draws the angles. With None, they rise evenly from 0.
+    """
+    require(1 <= num_tasks <= MAX_TASKS, f"num_tasks must lie between 1 and {MAX_TASKS}")
+    turns = np.arange(num_tasks) / num_tasks if seed is None else np.random.default_rng(seed).random(num_tasks)
+
+    def turned(examples: Examples, degrees: float) -> Examples:
+        return replace(examples, sources=_Turned(examples, degrees), rows=list(range(len(examples))), known_digests={})
+
+    return [
+        Task(turned(whole.train, degrees), whole.test and turned(whole.test, degrees), f"{degrees:.1f} degrees")
+        for degrees in 180 * turns
+    ]
+
+
+class _Turned(Sequence[Any]):
+    """Each image as a file's bytes, which is what fingerprints read."""
+
+    def __init__(self, examples: Examples, degrees: float) -> None:
+        self.examples, self.degrees = examples, degrees
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def __getitem__(self, index: Any) -> bytes:
+        file = io.BytesIO()
+        self.examples.image(index).rotate(self.degrees, Image.Resampling.BILINEAR).save(file, "PPM")
+        return file.getvalue()

@@ -28,7 +28,7 @@ def centre_crop_processor(size: int, normalised_as: Any = None) -> Any:
 
 
 def random_box(width: int, height: int, least: float = 0.05) -> tuple[int, int, int, int]:
-    """At `least` this share of the area, with sides from 3:4 to 4:3. From torch's generator, which checkpoints keep."""
+    """At `least` this share of the area, with sides from 3:4 to 4:3. It draws from torch's generator."""
     for share, tilt, across, down in torch.rand(ATTEMPTS, 4).tolist():
         area, ratio = width * height * (least + share * (1 - least)), RATIO ** (2 * tilt - 1)
         wide, high = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))

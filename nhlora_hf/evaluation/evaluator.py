@@ -15,10 +15,11 @@ from nhlora_hf.data.preprocessing import jpeg_side, preprocess
 from nhlora_hf.distributed import sum_over_processes
 from nhlora_hf.learning.feature_cache import FeatureCache
 from nhlora_hf.learning.growth import BOOTSTRAP, OPEN
-from nhlora_hf.learning.interface import PROBE, ContinualMethod
+from nhlora_hf.learning.interface import PROBE, Scored
 from nhlora_hf.tuner.adapter import eval_no_grad
 
 TIMED_IMAGES = 4
+TIMINGS = 3
 
 
 @dataclass(eq=False)
@@ -40,7 +41,7 @@ class Evaluator:
     """Reads sets of images through a model, and keeps the frozen blocks' output for as many as fit in the budget."""
 
     model: Any
-    method: ContinualMethod
+    method: Scored
     processor: Any
     batch_size: int
     budget: float  # in gigabytes
@@ -110,12 +111,6 @@ class HeadEvaluator(Evaluator):
         return self.model(pixel_values=pixel_values)
 
 
-# The paper's efficiency figures for one task.
-
-
-TIMINGS = 3
-
-
 def slot_changes(entry: dict[str, Any]) -> dict[str, int]:
     changes = Counter(event["kind"] for event in entry["consolidation"] if event["kept"])
     return {
@@ -125,7 +120,7 @@ def slot_changes(entry: dict[str, Any]) -> dict[str, int]:
     }
 
 
-def inference_time_ratio(model: Any, method: ContinualMethod, pixel_values: Tensor) -> float:
+def inference_time_ratio(model: Any, method: Scored, pixel_values: Tensor) -> float:
     """Ours over the bare backbone: the best of a few timings each, taken in turn."""
 
     def seconds(forward: Any) -> float:

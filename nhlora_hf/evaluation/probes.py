@@ -78,9 +78,6 @@ def summarise_probe(matrix: Matrix, backbone: list[float | None], test_images: l
     }
 
 
-# The images that a run's probes read, and their features as each task leaves them.
-
-
 Scores = list[float | None]
 logger = logging.getLogger(__name__)
 
@@ -97,6 +94,8 @@ Encoded = tuple[Points | None, Points | None]
 
 @dataclass
 class ProbeEvaluator(Evaluator):
+    """The images that a run's probes read, and their features as each task leaves them."""
+
     names: list[str]  # of the probes
     task_il: bool
 

@@ -24,6 +24,11 @@ from nhlora_hf.heads.statistics import ClassStatistics, Fold
 
 QUANTILES = 20
 LOWEST_LOG_SCALE = -7.0  # low enough to give equal scores to classes that cannot be told apart
+# Where the patch features form one group, its weight (gain) is chosen by the held-out log loss of all tasks so far.
+# We try no weight below 0.5. The adapters have seen the held-out images, so validation overrates the CLS token.
+GAINS = (0.5, 1.0, 2.0, 4.0)
+# A task with a smaller share of all images could hardly change the choice, and each gain costs a factorisation.
+MIN_TASK_FRACTION = 0.05
 
 
 @dataclass
@@ -43,7 +48,7 @@ class Confidence:
         return cls(*(torch.zeros(classes, *shape, device=device) for shape in shapes))
 
 
-def teach_head(
+def update_head(
     head: Head,
     statistics: ClassStatistics,
     confidence: Confidence,
@@ -158,15 +163,6 @@ def _weighted_quantiles(values: Tensor, row_weights: Tensor, levels: Tensor) -> 
     ordered, order = values[used].flatten().sort(stable=True)
     mass = row_weights[used].repeat_interleave(values.shape[1])[order].cumsum(0)
     return ordered[torch.searchsorted(mass, levels * mass[-1]).clamp_max(len(ordered) - 1)]
-
-
-# Where the patch features form one group, its weight (gain) is chosen by the held-out log loss of all tasks so far.
-
-
-# We try no weight below 0.5. The adapters have seen the held-out images, so validation overrates the CLS token.
-GAINS = (0.5, 1.0, 2.0, 4.0)
-# A task with a smaller share of all images could hardly change the choice, and each gain costs a factorisation.
-MIN_TASK_FRACTION = 0.05
 
 
 def gain_losses(sample: HeldOut, statistics: ClassStatistics, settings: HeadSettings) -> Tensor:

@@ -23,6 +23,8 @@ class HeldOut:
 
     features: Tensor  # [images, features]
     rows: Tensor  # [images]: the row of each image's class in the head
+    # For each augmented view: its image's place here, and what it added by `ClassStatistics.add_variation`.
+    variation: tuple[Tensor, Tensor] | None = None
 
     @cached_property
     def _groups(self) -> list[list[int]]:
@@ -34,7 +36,11 @@ class HeldOut:
         groups = [group for group in self._groups if counts[group[0]] > len(group)]
         for start in range(min(FOLDS, len(groups))):
             held = [index for group in groups[start::FOLDS] for index in group]
-            yield Fold(statistics, self.features[held], self.rows[held])
+            variation = None
+            if self.variation:  # an image's own views would hide its distance from its class's mean
+                places, differences = self.variation
+                variation = differences[torch.isin(places, torch.tensor(held))]
+            yield Fold(statistics, self.features[held], self.rows[held], variation)
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""The default head, streaming LDA scored by a cosine, and the paper's learnt cosine head."""
+"""The default head, streaming LDA scored by a cosine; the paper's learnt cosine head; and heads by name."""
 
 from collections.abc import Callable
 
@@ -11,6 +11,7 @@ from nhlora_hf.heads.base import Head, HeadSettings
 from nhlora_hf.heads.covariance import Covariance, Covariances, Downdated
 from nhlora_hf.heads.novelty import RelativeDistance
 from nhlora_hf.heads.statistics import ClassStatistics, Fold
+from nhlora_hf.registry import Registry
 
 NORM_RANK = 128  # of the approximation that gives an image's whitened norm
 NEGLIGIBLE = 1e-4  # as a share of the variance
@@ -179,3 +180,16 @@ def _fitted_dimensions(covariance: Covariance, variances: Tensor, freedom: int) 
     if spanned.sum() < (1 - NEGLIGIBLE) * covariance.total:
         return max(covariance.fitted_dimensions, 0.0)
     return float((spanned / (spanned + covariance.ridge)).sum())
+
+
+HEADS: Registry[Head] = Registry("head", Head, calibrated=WhitenedHead, learnt=LearntHead)
+
+
+def register_head(name: str, head: type[Head]) -> None:
+    """Make a head available as `NHLoraConfig(head=name)`. Register it before loading an adapter that uses it, too.
+
+    Args:
+        name: Letters, digits, `_` and `-`.
+        head: A subclass of `Head`.
+    """
+    HEADS.add(name, head)

@@ -19,7 +19,7 @@ class ClassStatistics:
         counts: [classes]: the number of images.
         means: [classes, features]: the mean features.
         scatter: [features, features]: the sum over images of (x - mean)(x - mean)', each with its class's mean.
-        freedom: The degrees of freedom: images minus classes. Retired classes stay in this and in `scatter`.
+        freedom: Degrees of freedom: images minus classes, plus views. Retired classes stay in this and in `scatter`.
         discounted: [features]: the part of the scatter's diagonal that learning without labels added.
     """
 
@@ -49,6 +49,11 @@ class ClassStatistics:
         self.scatter.addmm_(residuals.T, residuals, alpha=-1)
         self.freedom -= len(rows) - len(present)
         self.part_with(present, counts, means)
+
+    def add_variation(self, differences: Tensor, times: int = 1) -> None:
+        """Add samples [N, features] of the variation within any class, which move no mean. -1 `times` removes them."""
+        self.scatter.addmm_(differences.T, differences, alpha=times)
+        self.freedom += times * len(differences)
 
     def part_with(self, rows: Tensor, counts: Tensor, means: Tensor) -> None:
         """Undo `join`."""
@@ -136,16 +141,19 @@ class Fold:
         features: [N, features]: the held-out samples.
         rows: [N]: their classes.
         counts: As in `ClassStatistics`, without the samples. So are `means` and `freedom`.
-        removed: [N, features]: without the samples, the scatter is smaller by `removed.T @ removed`.
+        removed: Without the samples and their `variation`, the scatter is smaller by `removed.T @ removed`.
     """
 
-    def __init__(self, whole: ClassStatistics, features: Tensor, rows: Tensor) -> None:
+    def __init__(self, whole: ClassStatistics, features: Tensor, rows: Tensor, variation: Tensor | None = None) -> None:
         self.whole, self.features, self.rows = whole, features, rows
         present, local, counts, means = _by_class(features, rows)
         gaps, left = means - whole.means[present], whole.counts[present] - counts
-        self.counts, self.freedom = whole.counts.index_copy(0, present, left), whole.freedom - len(rows)
+        self.counts = whole.counts.index_copy(0, present, left)
         self.means = whole.means.index_add(0, present, -gaps * (counts / left)[:, None])
         self.removed = features - (means - gaps * (whole.counts[present] / left).sqrt()[:, None])[local]
+        if variation is not None:
+            self.removed = torch.cat([self.removed, variation])
+        self.freedom = whole.freedom - len(self.removed)
 
     def others(self) -> ClassStatistics:
         """The full statistics of the remaining samples."""

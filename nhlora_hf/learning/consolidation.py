@@ -11,10 +11,9 @@ from torch import Tensor
 
 from nhlora_hf.learning import lowrank
 from nhlora_hf.learning.growth import place_keys
-from nhlora_hf.learning.input_statistics import novelty
 from nhlora_hf.learning.objective import NHLoraTask
 from nhlora_hf.learning.sensing import encode_sample
-from nhlora_hf.learning.state import BlockState
+from nhlora_hf.learning.state import BlockState, novelty
 from nhlora_hf.tuner.adapter import Adapter
 from nhlora_hf.tuner.bank import Bank, BankValues
 from nhlora_hf.tuner.config import NHLoraConfig

@@ -1,8 +1,11 @@
-"""Admitting, renaming, merging and retiring classes, from the stored statistics alone.
+"""The head's rows: admitting, splitting, renaming, merging and retiring classes.
 
 A merged class keeps a row of the head for each of its parts. One mean would lie near the larger part, or near neither.
 """
 
+import copy
+from collections import Counter
+from functools import cache as once
 from typing import Any
 
 import torch
@@ -11,10 +14,14 @@ from torch import Tensor
 from nhlora_hf.data.columns import class_name
 from nhlora_hf.data.streams import Task
 from nhlora_hf.defaults import MIN_GOOD_IMAGES
+from nhlora_hf.distributed import on_main_process
 from nhlora_hf.errors import require, require_known
 from nhlora_hf.heads.anomaly import NormalStatistics
 from nhlora_hf.heads.calibration import calibrate
+from nhlora_hf.heads.held_out import NewClasses
 from nhlora_hf.heads.multi_label import fit_labels
+from nhlora_hf.heads.parts import MIN_IMAGES, find_parts
+from nhlora_hf.heads.statistics import ClassStatistics
 from nhlora_hf.learning.feature_cache import FeatureCache
 from nhlora_hf.learning.interface import log_entry
 from nhlora_hf.learning.query_slots import fit_query_slots
@@ -134,3 +141,61 @@ def keep_rows(adapter: Adapter, state: LearningState, owners: dict[int, str]) ->
     adapter.head.keep_rows(rows)
     adapter.config.name_rows(list(owners.values()))
     adapter.sync()
+
+
+def split_classes(
+    adapter: Adapter, state: LearningState, cache: FeatureCache, new: NewClasses
+) -> tuple[Tensor, list[str]]:
+    """Add rows for new parts, and relabel the cache. Returns its labels' rows, and the class of each new row."""
+    config, names, stored = adapter.config, adapter.config.row_names, state.statistics
+    if adapter.head.trains_rows or config.max_parts == 1:
+        return new.rows, []
+
+    @once
+    def whole() -> ClassStatistics:
+        statistics = copy.deepcopy(stored)
+        statistics.merge(new.statistics, new.rows)
+        return statistics
+
+    is_new = stored.counts == 0
+    sizes = Counter(names)
+    room = torch.tensor([config.max_parts - sizes[name] for name in names]) + is_new.cpu()
+    means = stored.means.masked_fill(is_new[:, None], torch.nan)
+    gain = new.statistics.gain(adapter.backbone.width)
+    found = on_main_process(lambda: find_parts(new.sample, whole, means, gain, adapter.head.settings, room))
+
+    rows, added = new.rows.tolist(), list[str]()
+    for row, centres in found.items():
+        label = rows.index(row)
+        members = (cache.labels == label).nonzero().flatten()
+        centres = centres.to(adapter.device)
+        centres = centres if is_new[row] else torch.cat([means[row, None], centres])
+        features = encode_sample(adapter, cache, members).features
+        nearest = _nearest(features * gain, centres * gain, keeps_first=not is_new[row]).cpu()
+        # The first part that has images keeps the row, unless the row's stored mean has lost them all.
+        for place, part in enumerate(nearest.unique().tolist()):
+            if (place > 0 or (part > 0 and not is_new[row])) and sizes[names[row]] < config.max_parts:
+                cache.labels[members[nearest == part]] = len(rows)
+                rows.append(len(names) + len(added))
+                added.append(names[row])
+                sizes[names[row]] += 1
+
+    config.name_rows([*names, *added])
+    state.change_classes(lambda own: torch.cat([own, own.new_zeros(len(added), *own.shape[1:])]))
+    adapter.sync()
+    used, cache.labels = cache.labels.unique(return_inverse=True)
+    cache.classes = [config.row_names[rows[label]] for label in used.tolist()]
+    return new.rows.new_tensor(rows)[used.to(new.rows.device)], added
+
+
+def _nearest(features: Tensor, centres: Tensor, keeps_first: bool) -> Tensor:
+    """[images]: each one's nearest centre, among those that get `MIN_IMAGES`. A stored first one needs none."""
+    distances = torch.cdist(features, centres)
+    while True:
+        nearest = distances.argmin(dim=1)
+        counts = nearest.bincount(minlength=len(centres))
+        counts[0] += MIN_IMAGES if keeps_first else 0
+        small = ((counts > 0) & (counts < MIN_IMAGES)).nonzero().flatten()
+        if not len(small):
+            return nearest
+        distances[:, small[counts[small].argmin()]] = torch.inf

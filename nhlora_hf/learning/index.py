@@ -17,7 +17,7 @@ from nhlora_hf.data.images import image_key, label_key
 
 PREFIX = "index."
 LIVE = -1  # in `gone`
-KINDS = {"digests": torch.int64, "slots": torch.int16}  # the other columns are int32
+KINDS = {"digests": torch.int64, "slots": torch.int16, "views": torch.int8}  # the other columns are int32
 
 
 def image_keys(examples: Examples) -> Tensor:
@@ -38,7 +38,7 @@ def label_keys(names: Iterable[str]) -> Tensor:
 
 @dataclass
 class ImageIndex:
-    """One entry for each time that an image was learnt, as columns on the CPU. An entry takes 26 bytes.
+    """One entry for each time that an image was learnt, as columns on the CPU. An entry takes 27 bytes.
 
     Attributes:
         digests: From `image_keys`.
@@ -48,6 +48,7 @@ class ImageIndex:
         gone: The position of the task that took it out again, or `LIVE`.
         slots: Bit i is set if the statistics of query slot i hold it. In a multi-label adapter, which has an entry for
             each label that an image is annotated for, it is 1 if the image shows the label.
+        views: Bit i is set if the scatter holds its augmented view number i.
     """
 
     digests: Tensor
@@ -56,6 +57,7 @@ class ImageIndex:
     tasks: Tensor
     gone: Tensor
     slots: Tensor
+    views: Tensor
 
     @classmethod
     def empty(cls) -> Self:
@@ -120,11 +122,14 @@ class ImageIndex:
         """For each image, whether it was once taken out of the class that it now comes under."""
         return torch.isin(digests ^ labels.long(), self.pairs()[~self.live])
 
-    def add(self, digests: Tensor, labels: Tensor, rows: Tensor, task: int, slots: Tensor) -> None:
+    def add(
+        self, digests: Tensor, labels: Tensor, rows: Tensor, task: int, slots: Tensor, views: Tensor | None = None
+    ) -> None:
         """Record images that `task` has learnt. `slots` [query slots, images] says which slots hold each."""
         bits = (slots.cpu().long() << torch.arange(len(slots))[:, None]).sum(dim=0).short()
+        views = torch.zeros_like(labels, dtype=torch.int8) if views is None else views
         new = type(self)(
-            digests, labels, rows.cpu().int(), torch.full_like(labels, task), torch.full_like(labels, LIVE), bits
+            digests, labels, rows.cpu().int(), torch.full_like(labels, task), torch.full_like(labels, LIVE), bits, views
         )
         vars(self).update(vars(self.joined([self, new])))
 
@@ -136,6 +141,7 @@ class ImageIndex:
         self.rows[entries] = -1
         self.gone[entries] = task
         self.slots[entries] = 0
+        self.views[entries] = 0
 
     def keep_rows(self, rows: Tensor, count: int, task: int) -> None:
         """Renumber the `count` rows, of which `rows` stay. The images of the others are gone."""

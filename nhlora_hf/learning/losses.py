@@ -1,13 +1,16 @@
-"""The seven terms of the paper's objective (section 7), and one other kind of retention."""
+"""The terms of the objective: the paper's seven (section 7), one other kind of retention, and two on the patches."""
 
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from nhlora_hf.distributed import world_size
+from nhlora_hf.heads.base import TRAINING_SCALE
+
+INSTANCE_SCALE = 10.0
 
 
 def classification(logits: Tensor, labels: Tensor, margin: float = 0.0) -> Tensor:
@@ -76,3 +79,39 @@ class _Gather(torch.autograd.Function):
         gradient = gradient.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(gradient)
         return gradient.chunk(world_size())[dist.get_rank()]
+
+
+class PatchLosses(nn.Module):
+    """A temporary cosine head on the pooled patches, and instance discrimination. Only `rows` goes in a checkpoint.
+
+    Cross-entropy over a task's few classes teaches the adapters to ignore whatever else tells images apart, and later
+    classes need just that. So each augmented view must also be recognised as its own image, among the features that
+    the task's images had before training (Wu et al., 2018). That keeps the detail, and teaches invariance.
+
+    Args:
+        means: [classes, vectors, d]: the class means of the CLS token and of the pooled vectors that training changes.
+        before: [images, vectors, d]: the same features of a sample of the images, before training.
+        places: [training items]: each item's place in that sample, or -1.
+    """
+
+    def __init__(self, means: Tensor, before: Tensor, places: Tensor) -> None:
+        super().__init__()
+        self.class_centre = means.mean(dim=0)
+        self.image_centre = before.mean(dim=0)
+        self.rows = nn.Parameter(F.normalize(means - self.class_centre, dim=2)[:, 1:].clone())
+        self.targets = F.normalize(before - self.image_centre, dim=2)
+        self.places = places
+
+    def forward(self, features: Tensor, labels: Tensor, indices: Tensor, margin: float) -> dict[str, Tensor]:
+        """The unweighted terms, for `features` [B, vectors, d] of the training items at `indices`."""
+        pooled = F.normalize(features - self.class_centre, dim=2)[:, 1:]
+        logits = TRAINING_SCALE * _mean_cosines(pooled, F.normalize(self.rows, dim=2))
+        places = self.places[indices]
+        matches = INSTANCE_SCALE * _mean_cosines(F.normalize(features - self.image_centre, dim=2), self.targets)
+        instance = F.cross_entropy(matches, places, ignore_index=-1, reduction="sum") / (places >= 0).sum().clamp_min(1)
+        return {"patch": classification(logits, labels, TRAINING_SCALE * margin), "instance": instance}
+
+
+def _mean_cosines(first: Tensor, second: Tensor) -> Tensor:
+    """[n, m]: the mean over the vectors, for unit vectors [n, vectors, d] and [m, vectors, d]."""
+    return torch.einsum("nvd,mvd->nm", first, second) / max(first.shape[1], 1)

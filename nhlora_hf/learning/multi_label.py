@@ -24,12 +24,17 @@ from nhlora_hf.learning.editing import refit_head
 from nhlora_hf.learning.feature_cache import FeatureCache
 from nhlora_hf.learning.growth import BOOTSTRAP, Decision, Growth, grow
 from nhlora_hf.learning.index import ImageIndex, image_keys, images_with_keys, label_keys
-from nhlora_hf.learning.interface import TaskSettings, TaskState
 from nhlora_hf.learning.objective import RATES
-from nhlora_hf.learning.recipe import FULL_EPOCHS, choose_augmentation, hard_schedule
+from nhlora_hf.learning.open_task import OpenTask, TaskSettings
 from nhlora_hf.learning.sensing import sum_on_cpu, summarise_task
 from nhlora_hf.learning.state import LearningState, commit_state, read_state
-from nhlora_hf.learning.training_items import TrainingItems, hidden_states
+from nhlora_hf.learning.training_items import (
+    FULL_EPOCHS,
+    TrainingItems,
+    choose_augmentation,
+    hard_schedule,
+    hidden_states,
+)
 from nhlora_hf.results import average_precision
 from nhlora_hf.tuner.adapter import Adapter
 
@@ -37,8 +42,8 @@ MAX_MOMENTS = 2**29  # numbers, in the second moments of all groups of labels
 NO_TRAINING = "a multi-label adapter trains only in a first round, under effort full"
 
 
-@dataclass(kw_only=True)
-class MultiLabelTask(TaskState):
+@dataclass(kw_only=True, repr=False)
+class MultiLabelTask(OpenTask):
     state: LearningState
     annotations: Tensor  # [images, all labels]: 1, 0 or UNKNOWN
     growths: list[Growth]
@@ -129,7 +134,7 @@ def _prepare_training(adapter: Adapter, current: MultiLabelTask) -> None:
     head.bias.data = -(head.weight.data * (having + without) / 2).sum(dim=1)
     current.objective, current.trains, current.rates = head.to(adapter.device), True, RATES
     epochs = max(round(min(config.training_views / len(cache), FULL_EPOCHS)), config.min_epochs)
-    current.schedule = hard_schedule(epochs, pixels=cache.height * cache.width)
+    current.training_defaults = hard_schedule(epochs, pixels=cache.height * cache.width)
 
 
 def task_losses(adapter: Adapter, current: MultiLabelTask, model: Any, batch: dict[str, Tensor]) -> dict[str, Tensor]:

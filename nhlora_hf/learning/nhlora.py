@@ -12,8 +12,9 @@ from nhlora_hf.data.streams import Task
 from nhlora_hf.errors import require
 from nhlora_hf.heads.features import Batch
 from nhlora_hf.learning import multi_label, objective, steps
-from nhlora_hf.learning.interface import TaskSettings, TaskState, base_settings
-from nhlora_hf.storage.adapter_format import read_snapshot, write_adapter
+from nhlora_hf.learning.interface import base_settings
+from nhlora_hf.learning.open_task import OpenTask, TaskSettings
+from nhlora_hf.storage.folder import read_snapshot, write_adapter
 from nhlora_hf.tuner.adapter import Adapter
 from nhlora_hf.tuner.config import NHLoraConfig
 
@@ -31,7 +32,7 @@ class NHLora(Adapter):
     def log(self) -> list[dict[str, Any]]:
         return self.state.log
 
-    def begin_task(self, task: Task, settings: TaskSettings) -> TaskState:
+    def begin_task(self, task: Task, settings: TaskSettings) -> OpenTask:
         self.model.forward.verify(self.name)
         require(self.classes or not task.unlabeled, "teach the adapter some classes, with labels, first")
         return (multi_label if self.config.multi_label else steps).begin_task(self, task, settings)

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from nhlora_hf.heads.base import TRAINING_SCALE
 from nhlora_hf.learning import losses
 from nhlora_hf.learning.growth import Growth
-from nhlora_hf.learning.interface import Rate, TaskState
-from nhlora_hf.learning.patch_losses import PatchLosses
+from nhlora_hf.learning.losses import PatchLosses
+from nhlora_hf.learning.open_task import OpenTask, Rate
 from nhlora_hf.learning.plan import Plan, Structure
 from nhlora_hf.learning.rehearsal import Rehearsal
 from nhlora_hf.learning.sensing import TaskSummary
 from nhlora_hf.learning.state import LearningState
-from nhlora_hf.learning.training_items import hidden_states
+from nhlora_hf.learning.training_items import CropAndTurn, hidden_states
 from nhlora_hf.tuner.adapter import Adapter
 from nhlora_hf.tuner.config import NHLoraConfig
 
@@ -48,8 +48,8 @@ class Teacher:
         return encoding.token, encoding.retained
 
 
-@dataclass(kw_only=True)
-class NHLoraTask(TaskState):
+@dataclass(kw_only=True, repr=False)
+class NHLoraTask(OpenTask):
     """What NH-LoRA holds while a task is open."""
 
     state: LearningState
@@ -59,6 +59,7 @@ class NHLoraTask(TaskState):
     structure: Structure
     teacher: Teacher | None  # where there are old classes to hold
     rehearsal: Rehearsal | None  # where old images train too
+    augmentation: CropAndTurn | None  # that the images allow, for training or for the head's views
     changes: dict[str, Any]  # to the rows and to learnt images, for the log
 
 

@@ -1,78 +1,115 @@
-"""One task of any method, from `begin_task` to `end_task`. Trainers and hand-written loops all come here."""
+"""`OpenTask`: the one object of a running task, which methods fill and training loops take steps on."""
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, cast
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
-from peft import PeftModel
 from torch import Tensor, nn
 
-from nhlora_hf.data.collated import CollatedExamples
-from nhlora_hf.data.preprocessing import require_one_size
+from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.streams import Task
 from nhlora_hf.distributed import sum_over_processes, world_size
-from nhlora_hf.errors import NHLoraError, require, require_known
-from nhlora_hf.learning.disk_cache import DiskCache
-from nhlora_hf.learning.interface import (
-    EFFORTS,
-    ContinualMethod,
-    TaskSettings,
-    TaskState,
-    is_nhlora,
-    last_task,
-    log_entry,
-)
-from nhlora_hf.learning.nhlora import NHLora
-from nhlora_hf.learning.processors import default_processor, keep_processor, require_same_view
-from nhlora_hf.learning.recipe import Schedule
-from nhlora_hf.learning.training_items import TrainingItems, Transform, hidden_states
-from nhlora_hf.storage.folder import require_current
-from nhlora_hf.tuner.adapter import eval_no_grad
+from nhlora_hf.errors import require
+from nhlora_hf.learning.feature_cache import DiskCache, FeatureCache, FrozenBlocks
+from nhlora_hf.learning.training_items import Schedule, TrainingItems, Transform, hidden_states
+
+if TYPE_CHECKING:
+    from nhlora_hf.learning.interface import Learner
+
+SPOOLED_CACHE_GB = 0.03  # of memory, for a task whose images are kept on disk. The rest goes there too
+OUTLIVING = {"trains", "head_only", "dataset", "_model", "_learner", "_before", "_tally"}  # none holds an image
 
 
-def method_of(model: Any) -> ContinualMethod:
-    return NHLora(model) if is_nhlora(model) else model
+class Rate(NamedTuple):
+    """The learning rate and weight decay of a group of parameters."""
+
+    factor: float  # times the learning rate
+    decays: bool = False
 
 
-def task_seed(seed: int, task_index: int) -> int:
-    return (seed * 1009 + task_index) % 2**32
+@dataclass(frozen=True)
+class TaskSettings:
+    """How the trainer wants a task's images to be read and learnt.
+
+    Args:
+        processor: The image processor.
+        seed: The run's seed.
+        batch_size: For passes without training.
+        cache_gb: The memory for cached hidden states, in GB.
+        transform: The user's augmentation, if any.
+        effort: As in `ContinualArguments`.
+        disk: Where a larger cache may go.
+    """
+
+    processor: Any
+    seed: int
+    batch_size: int
+    cache_gb: float
+    transform: Transform | None
+    effort: str
+    disk: DiskCache | None = None
+
+    def cache(self, frozen: FrozenBlocks, examples: Examples) -> FeatureCache:
+        """The cache for `examples`. It stores nothing under augmentation, as the images then differ at every step."""
+        budget = 0 if self.transform else self.cache_gb
+        if examples.is_spooled:
+            budget = min(budget, SPOOLED_CACHE_GB)
+        disk = self.disk if budget and self.effort != "head" else None  # the head alone takes one pass
+        return FeatureCache(frozen, examples, self.processor, self.batch_size, budget, disk)
 
 
-@dataclass
+@dataclass(kw_only=True, repr=False)
 class OpenTask:
-    """What `begin_task` returns. If it `trains`, take steps on `dataset` with `loss`; then pass it to `end_task`."""
+    """Everything that lives from `begin_task` to `end_task`. If it `trains`, take steps on `dataset` with `loss`."""
 
-    _model: Any
-    _method: ContinualMethod
-    _before: Any  # a snapshot
-    _known: set[str]  # the classes before the task
-    _current: TaskState | None
-    trains: bool
-    """False when the task only updates the head."""
+    task: Task
+    """The task that is being learnt."""
+    cache: FeatureCache
+    """The task's images. `labels` [images] counts from 0 within the task, and is on the CPU. `balanced_sample(n)` gives
+    up to n indices, the same in every process. `hidden(indices)` gives those images' hidden states, and
+    `pixels(indices.tolist())` their pixel values."""
+    rows: Tensor
+    """[task classes]: their rows in the head, on the model's device."""
     dataset: TrainingItems
     """The task's images, for a `DataLoader`."""
-    _optimizer: Any = None
-    _tally: tuple[list[str], Tensor] | None = None  # the terms' names; their sums, then the number of steps
-
-    @property
-    def head_only(self) -> str | None:
-        """Why the adapters do not train on this task, if they do not."""
-        return self._current.head_only if self._current else None
+    trains: bool = False
+    """Whether the optimizer takes steps. It is false when the task only updates the head."""
+    head_only: str | None = None
+    """Why the adapters do not train on this task, if they do not."""
+    training_defaults: dict[str, float] = field(default_factory=dict)
+    """Training arguments, for those that the user did not set."""
+    new_classes: int = 0
+    """How many of the task's classes were unknown before it."""
+    epochs: float | None = None
+    """How many epochs were run, if the trainer reports it."""
+    objective: Any = None
+    """A module that trains beside the adapters and is not saved, such as the temporary head."""
+    rates: dict[str, Rate] = field(default_factory=lambda: {"": Rate(1.0, decays=True)})
+    """The rate of the parameters whose names contain each key."""
+    loss_weights: dict[str, float] = field(default_factory=dict)
+    """The weight of each loss term, by default 1."""
+    step_state: dict[str, Tensor] = field(default_factory=dict)
+    """Tensors other than weights that change from step to step. A checkpoint saves and restores them in place."""
+    optimizer_hooks: list[Callable[[torch.optim.Optimizer], object]] = field(default_factory=list)
+    """Each is called once with the task's optimizer."""
+    separate_step: Callable[[Tensor], dict[nn.Parameter, Tensor]] | None = None
+    """Gives the gradients for an extra optimizer step before each usual one."""
+    is_open: bool = field(default=False, init=False)
+    _model: Any = field(init=False)
+    _learner: "Learner" = field(init=False)
+    _before: Any = field(init=False)
+    _optimizer: Any = field(default=None, init=False)
+    # The terms' names; their sums, then the number of steps.
+    _tally: tuple[list[str], Tensor] | None = field(default=None, init=False)
 
     @property
     def schedule(self) -> Schedule:
         """The epochs, batch size and learning rate that the plan asks for."""
-        return replace(Schedule(), **cast(Any, self.state.schedule))
-
-    @property
-    def state(self) -> TaskState:
-        """What the method holds while the task trains."""
-        if self._current is None or not self.trains:
-            raise NHLoraError("this task has ended, or only updates the head: check its `trains`")
-        return self._current
+        self._require_steps()
+        return replace(Schedule(), **cast(Any, self.training_defaults))
 
     def parameter_groups(self, learning_rate: float, weight_decay: float = 0.0) -> list[dict[str, Any]]:
         """What trains, as an optimizer takes it.
@@ -81,7 +118,8 @@ class OpenTask:
             learning_rate: Each group has its own multiple of it.
             weight_decay: For the groups that decay.
         """
-        rates, groups = self._current.rates if self._current else {}, defaultdict(list)
+        rates = self.rates if self.is_open else {}
+        groups = defaultdict(list)
         for name, parameter in self._model.named_parameters():
             if parameter.requires_grad:
                 part = next((part for part in rates if part in name), None)
@@ -108,10 +146,10 @@ class OpenTask:
             kind: The optimizer's class.
             **options: For its constructor.
         """
-        hooks = self.state.optimizer_hooks
+        self._require_steps()
         rate = self.schedule.learning_rate if learning_rate is None else learning_rate
         self._optimizer = kind(self.parameter_groups(rate, weight_decay), **options)
-        for hook in hooks:
+        for hook in self.optimizer_hooks:
             hook(self._optimizer)
         return self._optimizer
 
@@ -122,14 +160,15 @@ class OpenTask:
             model: As `accelerator.prepare` returned it.
             batch: Items of `dataset`, collated.
         """
-        current, batch = self.state, dict(batch)
-        if current.separate_step:
-            with torch.autocast(self._method.device.type, enabled=False):
-                self._step_on(current.separate_step(hidden_states(self._method, batch)))
-        terms = self._method.task_losses(current, model, batch)
+        self._require_steps()
+        batch = dict(batch)
+        if self.separate_step:
+            with torch.autocast(self._learner.device.type, enabled=False):
+                self._step_on(self.separate_step(hidden_states(self._learner, batch)))
+        terms = self._learner.task_losses(self, model, batch)
         values = F.pad(torch.stack(list(terms.values())).detach().float(), (0, 1), value=1.0)
         self._tally = list(terms), values if self._tally is None else self._tally[1] + values
-        return torch.stack([current.loss_weights.get(name, 1.0) * term for name, term in terms.items()]).sum()
+        return torch.stack([self.loss_weights.get(name, 1.0) * term for name, term in terms.items()]).sum()
 
     def _step_on(self, gradients: dict[nn.Parameter, Tensor]) -> None:
         """Leaves the accumulated gradients as they are."""
@@ -142,10 +181,6 @@ class OpenTask:
             self._optimizer.step()
             for weight, gradient in accumulated.items():
                 weight.grad = gradient
-
-    def step_state(self) -> dict[str, Tensor]:
-        """What changes from step to step without being a weight. A checkpoint saves it, and restores it in place."""
-        return self._current.step_state if self._current else {}
 
     def mean_losses(self, reset: bool = True) -> dict[str, float]:
         """Each term's mean since the last reset. Raises if one is not finite. Call it in every process.
@@ -164,91 +199,24 @@ class OpenTask:
 
     def abandon(self) -> None:
         """Return the model to what it was before the task, even if that has ended."""
-        self._release()
-        self._method.restore_snapshot(self._before)
+        self.release()
+        self._learner.restore_snapshot(self._before)
 
-    def _release(self) -> None:
-        if self._current is not None:
+    def attach(self, model: Any, learner: "Learner", before: Any) -> None:
+        """Make this the model's open task. `before` is the learner's snapshot, to which `abandon` returns."""
+        self._model, self._learner, self._before = model, learner, before
+        model.objective = self.objective  # a child of the model, so that DDP averages its gradients too
+        model.open_task = self
+        self.is_open = True
+
+    def release(self) -> None:
+        """Let go of the images, and of all that a method has derived from them. A user's loop may keep this object."""
+        if self.is_open:
             self.dataset.release()
-            self._current.cache.release()
+            self.cache.release()
             del self._model.objective, self._model.open_task
-        self._current = self._optimizer = None
+            for name in vars(self).keys() - OUTLIVING:
+                delattr(self, name)
 
-
-def begin_task(
-    model: Any,
-    task: Task,
-    processor: Any = None,
-    *,
-    seed: int = 42,
-    batch_size: int = 32,
-    prefix_cache_gb: float = 2.0,
-    transform: Transform | None = None,
-    effort: str = "auto",
-    disk_cache: DiskCache | None = None,
-) -> OpenTask:
-    """Open a task: NH-LoRA senses, plans and grows. Call it in every process, before the model is wrapped for DDP.
-
-    Args:
-        model: A `PeftModel` with an NH-LoRA adapter, or a `Method`.
-        task: What to learn.
-        processor: The image processor, which must give every image one size. By default the one that the model has
-            learnt with, or for a new model that of `learn`: the whole image, without a crop.
-        seed: With the task's number, it decides how new weights start.
-        batch_size: For the passes that measure the task.
-        prefix_cache_gb: The frozen blocks' output is computed once if it fits in this many gigabytes.
-        transform: Augments each training image, which turns that cache off.
-        effort: As in `ContinualArguments`.
-        disk_cache: For `ContinualTrainer` alone: the place in its run folder for a cache past `prefix_cache_gb`.
-    """
-    require(
-        isinstance(model, PeftModel) or not is_nhlora(model),
-        "learning needs a PeftModel, from get_peft_model or from_pretrained",
-    )
-    require(not hasattr(model, "open_task"), "a task is still open on this model; call end_task first")
-    require_known([effort], EFFORTS, "effort")
-    method = method_of(model)
-    is_preprocessed = isinstance(task.train, CollatedExamples)  # then the processor is only kept, for prediction
-    if processor is None and not is_preprocessed:
-        processor = default_processor(model)
-    if processor is not None:
-        require_one_size(processor)
-        require_same_view(model, processor)
-    if isinstance(method, NHLora):
-        require_current(method.config.state_source)
-    reader = None if is_preprocessed else processor
-    before, known = method.take_snapshot(), set(method.classes)
-    try:
-        with eval_no_grad(model), torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(task_seed(seed, last_task(method)))
-            current = method.begin_task(
-                task, TaskSettings(reader, seed, batch_size, prefix_cache_gb, transform, effort, disk_cache)
-            )
-    except BaseException:
-        method.restore_snapshot(before)
-        raise
-    keep_processor(model, processor)
-    model.objective = current.objective  # a child of the model, so that DDP averages its gradients too
-    model.open_task = OpenTask(model, method, before, known, current, current.trains, current.dataset)
-    return model.open_task
-
-
-def end_task(lesson: OpenTask) -> None:
-    """Close a task: NH-LoRA damps, consolidates and calibrates. If that fails, the model is as it was before the task.
-
-    Args:
-        lesson: What `begin_task` returned.
-    """
-    method, current = lesson._method, lesson._current
-    if current is None:
-        raise NHLoraError("this task has already ended")
-    task, added = current.task, len(set(method.classes) - lesson._known)
-    try:
-        lesson.mean_losses()
-        entry = log_entry(last_task(method) + 1, current.head_only, task, added)
-        with eval_no_grad(lesson._model):
-            method.end_task(current, entry)
-    except BaseException:
-        lesson.abandon()
-        raise
-    lesson._release()
+    def _require_steps(self) -> None:
+        require(self.is_open and self.trains, "this task has ended, or only updates the head: check its `trains`")

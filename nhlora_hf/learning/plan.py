@@ -73,6 +73,7 @@ class Plan:
     decisions: list[Decision] = field(default_factory=list)  # one for each adapted block, or none at all
     schedule: dict[str, float] = field(default_factory=dict)  # training arguments, for those that the user did not set
     augments: bool = False
+    views: int = 0  # how many augmented views join the head's covariance
     patch_losses: bool = False  # where the images are augmented
     adds_query: bool = False  # a query slot, which trains after the adapters
     renews: bool = False  # all statistics are taken afresh from the rehearsed images, and nothing is damped

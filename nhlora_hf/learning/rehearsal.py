@@ -12,7 +12,7 @@ from nhlora_hf.heads.held_out import SAMPLE_IMAGES
 from nhlora_hf.learning.editing import assign_rows
 from nhlora_hf.learning.feature_cache import FeatureCache
 from nhlora_hf.learning.index import image_keys, images_with_keys
-from nhlora_hf.learning.interface import TaskSettings
+from nhlora_hf.learning.open_task import TaskSettings
 from nhlora_hf.learning.sensing import encode_sample
 from nhlora_hf.learning.state import LearningState
 from nhlora_hf.learning.training_items import TrainingItems

@@ -18,6 +18,7 @@ from nhlora_hf.learning.index import image_keys, images_with_keys, label_keys
 from nhlora_hf.learning.query_slots import keep_query_slots
 from nhlora_hf.learning.sensing import Sample, encode_sample, sum_on_cpu
 from nhlora_hf.learning.state import LearningState
+from nhlora_hf.learning.views import view_differences
 from nhlora_hf.tuner.adapter import Adapter
 
 CHUNK = 2048  # images whose features are held at once
@@ -46,7 +47,10 @@ def withdraw(adapter: Adapter, state: LearningState, examples: Examples, read: R
     entries = index.holding(image_keys(examples))
     cache = read(images_with_keys(examples, index.digests[entries]))
     for part in torch.arange(len(entries)).split(CHUNK):
-        subtract(state, entries[part], encode_sample(adapter, cache, part))
+        sample = encode_sample(adapter, cache, part)
+        subtract(state, entries[part], sample)
+        _, differences = view_differences(cache, part, index.views[entries[part]], sample.features, adapter.features)
+        state.statistics.add_variation(differences, times=-1)
     subtract_patches(adapter, state, entries, cache)
     return mark_removed(adapter, state, entries)
 

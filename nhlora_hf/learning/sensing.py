@@ -1,5 +1,6 @@
-"""Sensing: what the model, as it stands, makes of a task's images."""
+"""Sensing: one pass over a task's images, after which only their statistics and a sample of features remain."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,16 +10,32 @@ from torch import Tensor
 from nhlora_hf.distributed import sum_over_processes, world_size
 from nhlora_hf.heads.anomaly import DEPTHS, NormalStatistics, normal_patches, patch_moments
 from nhlora_hf.heads.features import Batch
-from nhlora_hf.heads.held_out import SAMPLE_IMAGES, NewClasses
+from nhlora_hf.heads.held_out import SAMPLE_IMAGES, HeldOut, NewClasses
 from nhlora_hf.heads.statistics import ClassStatistics
-from nhlora_hf.learning.collection import collect_classes
 from nhlora_hf.learning.feature_cache import FeatureCache
-from nhlora_hf.learning.input_statistics import InputStatistics, InputSums
+from nhlora_hf.learning.state import InputStatistics, InputSums
 from nhlora_hf.tuner.adapter import Adapter
 from nhlora_hf.tuner.forward import Encoding
 
 PATCH_BYTES = 2**29  # of the patch tokens on which a query trains
 GOOD_SAMPLE = 256  # images
+
+
+def collect_classes(cache: FeatureCache, rows: Tensor, size: int, features_of: Callable[[Batch], Tensor]) -> NewClasses:
+    """`rows` are those of the cache's classes in the head. `features_of` gives [B, size], and sees each batch once."""
+    device = rows.device
+    statistics = ClassStatistics.empty(len(rows), size, device)
+    chosen = cache.balanced_sample(SAMPLE_IMAGES)
+    sample = HeldOut(torch.zeros(len(chosen), size, device=device), rows[cache.labels[chosen].to(device)])
+    place_in_sample = torch.full((len(cache),), -1).index_copy(0, chosen, torch.arange(len(chosen))).to(device)
+    for batch in cache.batches():
+        features = features_of(batch)
+        statistics.add(features, batch.labels)
+        places = place_in_sample[batch.positions]
+        sample.features[places[places >= 0]] = features[places >= 0]
+    statistics.reduce()
+    sum_over_processes(sample.features)
+    return NewClasses(rows, statistics, sample)
 
 
 @dataclass
@@ -68,6 +85,7 @@ class TaskSummary:
     outputs: Tensor | None  # [images, 1 + retention layers, d], for a teacher
     patches: tuple[Tensor, Tensor] | None  # some images' indices and their `query_inputs`, on the CPU
     good: "GoodImages | None"  # if the task has images of the normal class
+    views: Tensor | None = None  # [images]: the bits of each one's augmented views, once those are added
 
 
 def summarise_task(

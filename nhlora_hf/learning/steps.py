@@ -2,10 +2,10 @@
 
 begin_task   sense, plan, grow
              train (the optimizer's steps, on `objective.task_losses`)
-end_task     consolidate, add a query slot, update the class statistics, fit the head
+end_task     consolidate, add a query slot and augmented views, update the class statistics, fit the head
 
 A query slot is a learnt attention over the patches, whose output the head reads too.
-The continual state changes only in the last line of `end_task`. If a step fails, `open_task.py` restores the weights.
+The continual state changes only in the last line of `end_task`. If a step fails, `boundaries.py` restores the weights.
 """
 
 import copy
@@ -19,16 +19,15 @@ from torch import Tensor
 from nhlora_hf.data.streams import Task
 from nhlora_hf.distributed import rank, world_size
 from nhlora_hf.errors import require
-from nhlora_hf.heads.calibration import Confidence, teach_head
+from nhlora_hf.heads.calibration import Confidence, update_head
 from nhlora_hf.heads.drift import Drift
 from nhlora_hf.heads.held_out import HeldOut
 from nhlora_hf.heads.statistics import ClassStatistics
 from nhlora_hf.learning.consolidation import merge_and_prune
-from nhlora_hf.learning.editing import admit_classes, assign_rows, fit_normal_class
+from nhlora_hf.learning.editing import admit_classes, assign_rows, fit_normal_class, split_classes
 from nhlora_hf.learning.feature_cache import FeatureCache
 from nhlora_hf.learning.growth import Growth, grow
 from nhlora_hf.learning.index import image_keys, label_keys
-from nhlora_hf.learning.interface import TaskSettings
 from nhlora_hf.learning.objective import (
     RATES,
     NHLoraTask,
@@ -38,7 +37,7 @@ from nhlora_hf.learning.objective import (
     patch_losses,
     training_head,
 )
-from nhlora_hf.learning.parts import split_classes
+from nhlora_hf.learning.open_task import TaskSettings
 from nhlora_hf.learning.plan import Sensed
 from nhlora_hf.learning.planners import PLANNERS
 from nhlora_hf.learning.query_slots import (
@@ -48,15 +47,15 @@ from nhlora_hf.learning.query_slots import (
     open_query_slot,
     slot_labels,
 )
-from nhlora_hf.learning.recipe import choose_augmentation
 from nhlora_hf.learning.rehearsal import begin_rehearsal, check_rehearsal, has_all_images, mix_in, renewal_cache
 from nhlora_hf.learning.removal import withdraw_relabelled
 from nhlora_hf.learning.sensing import TaskSummary, encode_sample, summarise_task
 from nhlora_hf.learning.state import LearningState, commit_state, read_state
-from nhlora_hf.learning.training_items import TrainingItems
+from nhlora_hf.learning.training_items import TrainingItems, choose_augmentation
 from nhlora_hf.learning.unlabeled import discount_shift, guess_rows
+from nhlora_hf.learning.views import add_views
 from nhlora_hf.tuner.adapter import Adapter
-from nhlora_hf.tuner.log import SlotsRecord
+from nhlora_hf.tuner.state import SlotsRecord
 
 HEAD_EFFORT = "effort is head"
 
@@ -86,8 +85,11 @@ def begin_task(adapter: Any, task: Task, settings: TaskSettings) -> NHLoraTask:
     # Prepare the training images and the teacher, which must see the adapter before it grows.
     dataset = TrainingItems(cache, settings.transform)
     rehearsal = begin_rehearsal(adapter, task, settings) if plan.trains else None
-    if plan.augments and config.augment and settings.transform is None:
-        dataset.augment(cache, choose_augmentation(adapter, cache))
+    augmentation = None
+    if (plan.augments or plan.views) and config.augment and settings.transform is None:
+        augmentation = choose_augmentation(adapter, cache)
+    if plan.augments and augmentation:
+        dataset.augment(cache, augmentation)
     training_rows = mix_in(rehearsal, dataset, cache, sensed.rows) if rehearsal else sensed.rows
     teacher = None
     if plan.trains and plan.retention:
@@ -106,7 +108,7 @@ def begin_task(adapter: Any, task: Task, settings: TaskSettings) -> NHLoraTask:
         rows=sensed.rows,
         dataset=dataset,
         head_only=None if plan.trains else plan.reason,
-        schedule=plan.schedule,
+        training_defaults=plan.schedule,
         state=state,
         summary=summary,
         plan=plan,
@@ -114,6 +116,7 @@ def begin_task(adapter: Any, task: Task, settings: TaskSettings) -> NHLoraTask:
         structure=plan.structure(growths),
         teacher=teacher,
         rehearsal=rehearsal,
+        augmentation=augmentation,
         changes=changes,
     )
     # A head whose rows are learnt by gradient descent takes steps even if the adapters do not.
@@ -143,15 +146,19 @@ def end_task(adapter: Adapter, current: NHLoraTask, entry: dict[str, Any]) -> No
     if current.plan.adds_query:
         open_query_slot(adapter, state, cache, summary)
 
+    if current.plan.views and current.augmentation:
+        turns = current.augmentation.turns
+        summary.views = add_views(summary.classes, cache, adapter.features, turns, current.plan.views)
+
     # Add the task's classes to the statistics, and fit the head to all classes.
     if task.unlabeled:
         discount_shift(adapter, state, summary.classes)
     else:
         trained_rows = current.objective.rows[: len(current.rows)] if current.trains else None
         _add_classes_and_fit_head(adapter, state, summary, current.head_only, trained_rows, before_training)
+        if current.plan.renews:
+            _index_renewal(state, summary, len(current.cache))
         entry["indexed"] = _index_images(state, current.cache, current.rows, summary, len(state.log))
-    if current.plan.renews:
-        state.index.put_in_slots(len(state.queries))
 
     if any(weight.dtype == torch.bfloat16 for weight in adapter.backbone.blocks.parameters()):
         entry["bfloat16"] = True
@@ -359,7 +366,7 @@ def _add_classes_and_fit_head(
     share = (counts / (counts + state.statistics.counts[rows]))[:, None]
     for block, own in zip(state.blocks, summary.routing, strict=True):
         block.routing[rows] = block.routing[rows].lerp(own, share)
-    teach_head(
+    update_head(
         head, state.statistics, state.confidence, new, update_patch_gain=head_only != HEAD_EFFORT, untrained=untrained
     )
     for statistics, seen in zip(state.queries, summary.query_statistics, strict=True):
@@ -377,8 +384,15 @@ def _index_images(state: LearningState, cache: FeatureCache, rows: Tensor, summa
         image_rows = rows.cpu()[cache.labels]
         taken = [torch.isin(image_rows, summary.classes.rows[own.counts > 0].cpu()) for own in summary.query_statistics]
         slots = torch.stack(taken) if taken else torch.zeros(0, len(digests))
-        state.index.add(digests, label_keys(cache.examples.labels), image_rows, task, slots)
+        views = None if summary.views is None else summary.views[: len(digests)]
+        state.index.add(digests, label_keys(cache.examples.labels), image_rows, task, slots, views)
     return bool(len(digests))
+
+
+def _index_renewal(state: LearningState, summary: TaskSummary, new_images: int) -> None:
+    """Record what the fresh statistics hold of the old images, which follow the new ones in the `summary`."""
+    state.index.put_in_slots(len(state.queries))
+    state.index.views[state.index.live] = 0 if summary.views is None else summary.views[new_images:]
 
 
 def _slot_records(adapter: Adapter, state: LearningState, summary: TaskSummary) -> list[SlotsRecord]:

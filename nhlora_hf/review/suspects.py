@@ -1,9 +1,10 @@
-"""Labels that are probably wrong: those that the other images of the data, and the stored classes, contradict."""
+"""What the stored classes contradict: wrong labels, old classes at risk, and one class under two names."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from nhlora_hf.review.duplicates import Copies
@@ -20,6 +21,20 @@ ERROR_RATES = torch.tensor([0.003, 0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3])
 MAX_BORDERLINE = 0.25  # images near a boundary for each that is far across it, if the classes count as separate
 LEARNT_GAP = 0.25
 LEANING_SCALE = 6.0  # soft, so that near misses count too
+
+# A class of average length lies this many deviations from the centre. The round's own images would say more, but they
+# tend to be more alike than those that come later.
+SIGNAL = 3.5
+SAMPLES = 1500
+CANDIDATES = 200
+SHARE_NAMED = 0.2  # of the old classes at most, beside those past `CLEAR_LOSS`
+LEAST_LOSS = 0.01
+CLEAR_LOSS = 0.2
+MUTUAL = 0.4  # confusion runs both ways, so a class that new images lean towards ranks higher
+
+CHANCE = 2.5  # the most squared distance of two means, as a multiple of what sampling alone gives
+NEARER = 0.7  # the most whitened squared distance, as a share of that to any third class
+CHUNK = 512
 
 
 @dataclass(frozen=True)
@@ -152,3 +167,63 @@ def has_learnt(known: StoredClasses, features: Tensor, labels: list[str]) -> boo
     gaps = ((means - stored.means) * gain).square().sum(dim=1) * counts * (counts - 1)
     compared = (counts >= MIN_IMAGES) & (stored.counts > 0)
     return bool((gaps < LEARNT_GAP * spreads)[compared].any())
+
+
+def at_risk(before: StoredClasses, after: CrossValidated) -> list[dict[str, Any]]:
+    """Each such `class`, and the new one that it loses most `to`; the worst first."""
+    names, present = after.known.names, after.known.statistics.counts > 0
+    was = F.pad(before.statistics.counts, (0, len(names) - len(before.names))) > 0
+    old, new = was.nonzero().flatten(), (present & ~was).nonzero().flatten()
+    if not len(old) or not len(new):
+        return []
+    losses, takers = _simulated_losses(after.means, old, new)
+    most, found = max(round(SHARE_NAMED * len(old)), 1), dict[str, str]()
+    risks = (losses + MUTUAL * after.attraction[old]) * (losses >= LEAST_LOSS)
+    for place, index in enumerate(risks.argsort(descending=True, stable=True).tolist()):
+        if losses[index] >= (LEAST_LOSS if place < most else CLEAR_LOSS):
+            found.setdefault(names[old[index]], names[takers[index]])
+    return [{"class": name, "to": taker} for name, taker in found.items()]
+
+
+def _simulated_losses(means: Tensor, old: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:
+    """Draw images round each old class's whitened mean. It loses those that it won, if a new class wins them."""
+    directions, lengths = F.normalize(means, dim=1), means.norm(dim=1)
+    signals = SIGNAL * lengths / lengths[torch.cat([old, new])].mean().clamp_min(1e-12)
+    noise = torch.randn(SAMPLES, means.shape[1], generator=torch.Generator().manual_seed(0)) @ directions.T
+    nearness = (directions[old] @ directions[new].T).amax(dim=1)
+    losses, takers = torch.zeros(len(old)), new[:1].repeat(len(old))
+    for index in nearness.topk(min(CANDIDATES, len(old))).indices.tolist():
+        row = old[index]
+        scores = noise + (signals[row] - noise[:, row, None]) * (directions @ directions[row])
+        best, winners = scores[:, new].max(dim=1)
+        lost = (scores[:, old].argmax(dim=1) == index) & (best > scores[:, row])
+        if lost.any():
+            losses[index], takers[index] = lost.float().mean(), new[winners[lost].mode().values]
+    return losses, takers
+
+
+def alike_classes(known: StoredClasses, holders: Tensor) -> list[tuple[str, str]]:
+    """`holders` [rows, adapters] says who had each row. Two that one adapter had are known to differ."""
+    statistics = known.statistics
+    counts, variance = statistics.counts, statistics.variance()
+    doubtful = (~holders.all(dim=1)).nonzero().flatten()
+    if not len(doubtful):
+        return []
+    means = known.whiten(statistics.means[:0])[1]
+    nearest: dict[int, int] = {}
+    for rows in doubtful.split(CHUNK):
+        # In units of the means' noise, or a class of few images would be far from everything.
+        distances = torch.cdist(means[rows], means).square() / (1 / counts[rows, None] + 1 / counts)
+        distances = torch.cat([distances.scatter(1, rows[:, None], torch.inf), distances[:, :1] + torch.inf], dim=1)
+        (best, second), others = (part.T for part in distances.topk(2, dim=1, largest=False))
+        clear = best < NEARER * second
+        nearest |= dict(zip(rows[clear].tolist(), others[0][clear].tolist(), strict=True))
+
+    pairs, unit = [], variance + 0.01 * variance.mean() / statistics.gain(known.settings.width).square() + 1e-12
+    for row, other in nearest.items():
+        gap = ((statistics.means[row] - statistics.means[other]).square() / unit).sum()
+        by_chance = (variance / unit).sum() * (1 / counts[row] + 1 / counts[other])
+        is_open = known.names[row] != known.names[other] and not (holders[row] & holders[other]).any()
+        if row < other and nearest.get(other) == row and is_open and gap <= CHANCE * by_chance:
+            pairs.append((known.names[row], known.names[other]))
+    return pairs

@@ -1,20 +1,29 @@
-"""Features in the space where every known class is a round cloud, and how an image scores once it is left out."""
+"""An adapter's features and stored classes, in the space where every known class is a round cloud."""
 
 import copy
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Self
+from itertools import islice
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 
+from nhlora_hf.data.preprocessing import preprocess
 from nhlora_hf.heads.base import HeadSettings
+from nhlora_hf.heads.calibration import chosen_gain
 from nhlora_hf.heads.covariance import Covariances
 from nhlora_hf.heads.statistics import ClassStatistics
+from nhlora_hf.learning.state import read_state
+from nhlora_hf.tuner.adapter import Adapter
+from nhlora_hf.tuner.forward import NHLoraOutput
 
 CHUNK = 2048  # images that are worked on at once, so that memory holds one copy of all features
 SAMPLE = 4096  # images from which an average over all is estimated
+
+BATCH_SIZE = 32
 
 
 def chunks(count: int) -> tuple[Tensor, ...]:
@@ -143,3 +152,25 @@ class LeftOut:
         residuals, counts = images - self.means[rows], self.counts[rows]
         share = torch.where(self.held[part], counts / (counts - 1).clamp_min(1) / self.freedom, 0)
         return residuals, share / (1 - share * residuals.square().sum(dim=1)).clamp_min(1e-3)
+
+
+def scored_batches(adapter: Adapter, processor: Any, images: Iterable[Image.Image]) -> Iterator[NHLoraOutput]:
+    """The model's output for each batch, on the adapter's device. Iterate under `eval_no_grad`."""
+    pixels = (preprocess(processor, image) for image in images)
+    while batch := list(islice(pixels, BATCH_SIZE)):
+        yield adapter.model(pixel_values=torch.stack(batch).to(adapter.device), output_features=True)
+
+
+def read_features(adapter: Adapter, processor: Any, images: Iterable[Image.Image]) -> Tensor:
+    """[images, features], on the CPU."""
+    with adapter.eval_no_grad():
+        return torch.cat([output.features.cpu() for output in scored_batches(adapter, processor, images)])
+
+
+def read_known(adapter: Adapter) -> StoredClasses:
+    """A copy of the stored statistics."""
+    state, settings = read_state(adapter), adapter.head.settings
+    statistics = ClassStatistics(**{name: tensor.cpu() for name, tensor in vars(state.statistics).items()})
+    return StoredClasses(
+        adapter.config.row_names, statistics, settings, chosen_gain(state.confidence.gain_losses, settings)
+    )

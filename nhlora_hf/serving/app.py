@@ -21,10 +21,8 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from nhlora_hf.errors import first_line
 from nhlora_hf.handler import Parameters, TooLargeError
-from nhlora_hf.serving.batching import Batcher
-from nhlora_hf.serving.decoders import Decoders
 from nhlora_hf.serving.monitoring import Metrics
-from nhlora_hf.serving.requests import read_request
+from nhlora_hf.serving.requests import Batcher, Decoders, read_request
 from nhlora_hf.serving.versions import Versions
 from nhlora_hf.serving.web import make_app, refusal
 

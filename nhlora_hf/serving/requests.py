@@ -1,17 +1,22 @@
-"""From a request's body, in any of its forms, to an image file's bytes and the parameters."""
+"""A request's way to the model: its body is parsed, its image decoded, and its pixels join a batch."""
 
 import asyncio
 import json
+import os
 import re
+from collections import deque
 from collections.abc import AsyncGenerator, Callable
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
+import numpy as np
 from starlette.datastructures import ImmutableMultiDict, UploadFile
 from starlette.exceptions import HTTPException
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect, Request
 
-from nhlora_hf.handler import from_base64, parsed, request_parameters
+from nhlora_hf.handler import Model, Scored, TooLargeError, from_base64, image_size, parsed, request_parameters
 
 UPLOAD_SECONDS = 30
 MAX_FIELDS = 8
@@ -19,6 +24,11 @@ BASE64_START = re.compile(rb"data:|[A-Za-z0-9+/]{24}")  # no image file begins l
 MAX_JSON_VALUES = (
     1024  # a request has a handful beside `only`, and millions would hold up every other while they were parsed
 )
+
+SMALL_DECODERS = 4
+LARGE_PIXELS = 13_000_000  # just above a phone's usual photo
+MAX_SIDE = 65_535  # as in JPEG. A strip of one row or column needs several times the memory of a square
+Result = TypeVar("Result")
 
 
 async def read_request(
@@ -87,3 +97,89 @@ async def _form(request: Request, body: bytes) -> tuple[bytes, dict[str, Any]]:
     if not files:
         raise ValueError("the form holds no file")
     return files[0], fields
+
+
+class Decoders:
+    def __init__(self, max_pixels: int, heic: bool) -> None:
+        self._max_pixels = max_pixels
+        self._heic = heic
+        self._small = _Lane(min(SMALL_DECODERS, os.cpu_count() or 1))
+        self._large = _Lane(1)
+
+    async def pixels(self, model: Model, image: bytes) -> np.ndarray:
+        """[3, height, width]. If the caller is cancelled while the image waits, it is never decoded."""
+        width, height = await self._small.run(lambda: image_size(image, self._max_pixels, self._heic))
+        if max(width, height) > MAX_SIDE:
+            raise TooLargeError(f"a side of the image is over the limit of {MAX_SIDE:,} pixels")
+        lane = self._large if width * height > LARGE_PIXELS else self._small
+        return await lane.run(lambda: model.pixels(image, self._max_pixels, self._heic))
+
+
+class _Lane:
+    """Work waits in the event loop, where cancelling it frees its upload, and not in the threads' queue."""
+
+    def __init__(self, threads: int) -> None:
+        self._free = asyncio.Semaphore(threads)
+        self._threads = ThreadPoolExecutor(threads)
+
+    async def run(self, work: Callable[[], Result]) -> Result:
+        async with self._free:
+            running = asyncio.wrap_future(self._threads.submit(_without_traceback, work))
+            try:
+                outcome = await asyncio.shield(running)
+            finally:
+                await asyncio.wait([running])  # a thread cannot be stopped, so it keeps its place until it ends
+        if isinstance(outcome, ValueError):
+            raise outcome
+        return outcome
+
+
+def _without_traceback(work: Callable[[], Result]) -> Result | ValueError:
+    """A traceback would keep a half-decoded image in memory until the next garbage collection."""
+    try:
+        return work()
+    except ValueError as error:
+        return (TooLargeError if isinstance(error, TooLargeError) else ValueError)(str(error))
+
+
+@dataclass
+class _Waiting:
+    model: Model
+    pixels: np.ndarray
+    answer: asyncio.Future[Scored]
+
+
+class Batcher:
+    def __init__(self, max_batch: int, on_batch: Callable[[int], None]) -> None:
+        self._max_batch, self._on_batch = max_batch, on_batch
+        self._queue: deque[_Waiting] = deque()
+        self._thread = ThreadPoolExecutor(1)
+        self._worker: asyncio.Task[None] | None = None
+
+    async def score(self, model: Model, pixels: np.ndarray) -> Scored:
+        waiting = _Waiting(model, pixels, asyncio.get_running_loop().create_future())
+        self._queue.append(waiting)
+        if self._worker is None or self._worker.done():
+            self._worker = asyncio.create_task(self._drain())
+        return await waiting.answer
+
+    async def _drain(self) -> None:
+        while self._queue:
+            self._queue = deque(waiting for waiting in self._queue if not waiting.answer.cancelled())
+            if not self._queue:
+                return
+            batch = [self._queue.popleft()]
+            model = batch[0].model  # around a reload, two versions have requests waiting
+            while self._queue and len(batch) < self._max_batch and self._queue[0].model is model:
+                batch.append(self._queue.popleft())
+            self._on_batch(len(batch))
+            try:
+                pixels = np.stack([waiting.pixels for waiting in batch])
+                results = await asyncio.wrap_future(self._thread.submit(model.score, pixels))
+                for waiting, scored in zip(batch, results, strict=True):
+                    if not waiting.answer.done():
+                        waiting.answer.set_result(scored)
+            except Exception as error:
+                for waiting in batch:
+                    if not waiting.answer.done():
+                        waiting.answer.set_exception(error)

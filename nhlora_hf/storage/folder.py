@@ -7,24 +7,29 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
 from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from nhlora_hf.data.preprocessing import PROCESSOR_NAME, require_image_size, require_one_size
 from nhlora_hf.defaults import INFERENCE_FILES, STATE_NAME
 from nhlora_hf.errors import as_user_error, require
+from nhlora_hf.locations import locate_base
+from nhlora_hf.storage.card import model_card
 from nhlora_hf.storage.delivery import atomic_directory
 from nhlora_hf.storage.download import Located, locate_adapter
-from nhlora_hf.tuner.config import MAX_CLASSES
+from nhlora_hf.tuner.adapter import Adapter, Snapshot
+from nhlora_hf.tuner.config import MAX_CLASSES, NHLoraConfig
 from nhlora_hf.tuner.state import StateSource
+
+logger = logging.getLogger(__name__)
 
 METHOD_CONFIG_NAME = "method_config.json"  # marks the folder of another method
 CARD_NAME = "README.md"
 FILES = (*INFERENCE_FILES, STATE_NAME, CARD_NAME)
 FETCH_AGAIN = "copy or download the adapter again"
 MAX_JSON_BYTES = 2**24
-logger = logging.getLogger(__name__)
 
 
 def task_name(task: int) -> str:
@@ -118,3 +123,30 @@ def saved_processor(folder: Path) -> Any:
         processor = getattr(transformers, f"{kind}Pil").from_dict(fields)
         require_one_size(processor)
     return processor
+
+
+def write_adapter(adapter: Adapter, folder: Path, results: dict[str, Any] | None) -> None:
+    config = adapter.saved_config()
+    config.revision = getattr(adapter.model.config, "_commit_hash", config.revision)  # as `load_backbone` pinned it
+    NHLoraConfig.from_fields(config.to_dict(), folder)  # what loading would refuse
+    config.save_pretrained(str(folder))
+    size = (folder / CONFIG_NAME).stat().st_size
+    require(size <= MAX_JSON_BYTES, f"{CONFIG_NAME} would pass {MAX_JSON_BYTES} bytes; shorten the class names")
+    save_file(adapter.saved_tensors(), folder / SAFETENSORS_WEIGHTS_NAME, metadata={"format": "pt"})
+    (folder / CARD_NAME).write_text(model_card(adapter.config, adapter.state.log, results), encoding="utf-8")
+
+
+def read_config(folder: Path) -> NHLoraConfig:
+    """An adapter's config, checked."""
+    fields = read_json(folder / CONFIG_NAME)
+    require(
+        fields.get("peft_type") == "NHLORA", f"{folder} holds a {fields.get('peft_type')!r:.20} adapter, not NH-LoRA"
+    )
+    config = NHLoraConfig.from_fields(fields, folder)
+    if base := config.base_model_name_or_path:
+        config.base_model_name_or_path = locate_base(base, config.base_fingerprint, folder)
+    return config
+
+
+def read_snapshot(folder: Path) -> Snapshot:
+    return Snapshot(read_config(folder), read_tensors(folder / SAFETENSORS_WEIGHTS_NAME))

@@ -9,25 +9,16 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from nhlora_hf.defaults import STATE_NAME
-from nhlora_hf.errors import require
-from nhlora_hf.fields import matches
+from nhlora_hf.errors import matches, require
 from nhlora_hf.locations import locate_base
 from nhlora_hf.storage.folder import MAX_JSON_BYTES, METHOD_CONFIG_NAME, read_json, read_tensors
-from nhlora_hf.tuner.config import upgraded_options
-from nhlora_hf.tuner.log import TaskRecord
-from nhlora_hf.tuner.record import FORMAT_1_GRID
-from nhlora_hf.tuner.state import LOG_KEY, log_tensor, read_log
+from nhlora_hf.storage.migrate import with_released_options
+from nhlora_hf.tuner.migrate import migrate_state
+from nhlora_hf.tuner.state import LOG_KEY, TaskRecord, log_tensor, read_log
 
 METHOD_FORMAT_VERSION = 2
 METHOD_WEIGHTS_NAME = "method_model.safetensors"
-# Options that version 0.1 did not record, each with the value that does what it did.
-RELEASED_OPTIONS: dict[str, dict[str, Any]] = {
-    "cl_lora": {"training_head": "imprinted", "simplified": True},
-    "ranpac": {"training_head": "imprinted", "adapter_dropout": 0.0},
-    "retrain": {"pooling": "centre"},
-}
-# The default learning rates of version 0.1, where they have changed since.
-RELEASED_RATES = {"cl_lora": 2e-3, "ranpac": 6e-3, "l2p": 2e-2}
+STATE_PREFIX = "memory.nhlora."  # of the continual state of a method that runs on NH-LoRA's adapters
 
 
 class MethodConfig(TypedDict):
@@ -49,14 +40,6 @@ class MethodState:
 
 def is_memory(key: str) -> bool:
     return "memory" in key.split(".")
-
-
-def with_released_options(config: dict[str, Any]) -> dict[str, Any]:
-    """The `method_args` of a saved method or run, with any that it is too old to have."""
-    options = config["method_args"]
-    if "train_tasks" in options:
-        return upgraded_options({"prefix_grid": FORMAT_1_GRID, "augment": True} | options)
-    return {"prefix_grid": FORMAT_1_GRID} | RELEASED_OPTIONS.get(config.get("method", ""), {}) | options
 
 
 def write_method(folder: Path, settings: dict[str, Any], state: MethodState) -> None:
@@ -88,4 +71,4 @@ def read_method_state(folder: Path) -> MethodState:
     """The log and the tensors of a saved method."""
     tensors = read_tensors(folder / METHOD_WEIGHTS_NAME) | read_tensors(folder / STATE_NAME)
     tensors.pop(LOG_KEY, None)
-    return MethodState(read_method_config(folder)["tasks"], tensors)
+    return MethodState(read_method_config(folder)["tasks"], migrate_state(tensors, STATE_PREFIX))

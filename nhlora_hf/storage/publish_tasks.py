@@ -14,8 +14,7 @@ from peft.utils import CONFIG_NAME
 
 from nhlora_hf.data.preprocessing import PROCESSOR_NAME
 from nhlora_hf.defaults import STATE_NAME
-from nhlora_hf.errors import require
-from nhlora_hf.fields import matches
+from nhlora_hf.errors import matches, require
 from nhlora_hf.locations import is_hub_id, public_name, remember_base
 from nhlora_hf.storage.card import LOCATION
 from nhlora_hf.storage.card_update import license_of, updated_card, with_license, without_path, without_state

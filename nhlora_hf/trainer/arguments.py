@@ -11,11 +11,10 @@ import torch
 from transformers import TrainingArguments
 
 from nhlora_hf.data.threads import workers
-from nhlora_hf.errors import require, require_known
+from nhlora_hf.errors import check_range, require, require_known
 from nhlora_hf.evaluation.probes import PROBES
-from nhlora_hf.fields import check_range
 from nhlora_hf.learning.interface import EFFORTS
-from nhlora_hf.learning.recipe import Schedule
+from nhlora_hf.learning.training_items import Schedule
 
 logger = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ from transformers import TrainerCallback
 
 from nhlora_hf.data.streams import Task
 from nhlora_hf.errors import require
-from nhlora_hf.learning.disk_cache import DiskCache
+from nhlora_hf.learning.boundaries import begin_task, end_task
+from nhlora_hf.learning.feature_cache import DiskCache
 from nhlora_hf.learning.interface import is_nhlora
-from nhlora_hf.learning.open_task import begin_task, end_task
 from nhlora_hf.trainer.arguments import task_options
 from nhlora_hf.trainer.checkpoints import CheckpointingTrainer
 from nhlora_hf.trainer.run_folder import RunFolder

@@ -11,8 +11,8 @@ from transformers import ProgressCallback, TrainerCallback
 
 from nhlora_hf.data.streams import Task
 from nhlora_hf.distributed import rank
+from nhlora_hf.learning.boundaries import method_of
 from nhlora_hf.learning.interface import last_task
-from nhlora_hf.learning.open_task import method_of
 
 RECENT_TASKS = 3
 WORTH_SAYING = 60  # seconds

@@ -22,13 +22,8 @@ from nhlora_hf.results import RESULTS_NAME, RESULTS_VERSION, SECOND_HEAD, TASK_I
 from nhlora_hf.storage.delivery import SYSTEM_FILES, atomic_write
 from nhlora_hf.storage.download import task_folders
 from nhlora_hf.storage.folder import read_tensors, task_name
-from nhlora_hf.storage.method_format import RELEASED_RATES, with_released_options
+from nhlora_hf.storage.migrate import with_released_options
 
-# NH-LoRA's options whose defaults have changed, by an option that was added in the same release.
-CHANGED_DEFAULTS = {
-    "augment": ("train_tasks", "layers_to_transform", "prefix_grid", "shared_rank"),
-    "easy_novelty": ("shared_rank",),
-}
 LOCK_NAME = ".lock"
 CACHE_NAME = "feature_cache"
 SECRET_KEY = re.compile(r"(^|[_.-])(token|secret|password|(api|access|secret)_?key)$", re.IGNORECASE)
@@ -119,22 +114,10 @@ class RunFolder:
         self.tasks, self.pending = stored["tasks"], stored["pending"]
         self.is_resumed = True
 
-    def released_defaults(self) -> dict[str, Any]:
-        """For a run of format 1: the options whose defaults have changed since, with the values under which it ran."""
-        stored = on_main_process(lambda: self._stored(resume=True))
-        if stored is None:
-            return {}
-        recorded, options = stored["config"]["method_args"], with_released_options(stored["config"])
-        later = options.keys() - recorded.keys()
-        changed = [key for added, keys in CHANGED_DEFAULTS.items() if added in later for key in keys]
-        return {key: options[key] for key in [*later, *changed]}
-
-    def released_rate(self) -> float | None:
-        """The learning rate of a run that began under a default which has changed since."""
+    def stored_config(self) -> dict[str, Any]:
+        """The settings of the run that this folder holds. Empty if there is none."""
         stored = on_main_process(lambda: self._stored(resume=True) if self._read() else None)
-        config = stored["config"] if stored else {}
-        rate = RELEASED_RATES.get(config.get("method", ""))
-        return rate if rate == config.get("learning_rate") else None
+        return stored["config"] if stored else {}
 
     def status(self) -> str:
         """As the record on disk has it."""

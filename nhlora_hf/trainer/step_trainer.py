@@ -9,13 +9,21 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save
 from torch import Tensor
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
 
+from nhlora_hf.devices import keeping_memory
 from nhlora_hf.distributed import on_main_process
 from nhlora_hf.errors import require
-from nhlora_hf.memory import keeping_memory
 
 TRAINABLE_NAME = "trainable.safetensors"
+
+
+class SeedEachEpoch(TrainerCallback):
+    """Gives the open task's augmentation a new seed for each epoch."""
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if not args.dataloader_persistent_workers:  # their copies of the data set would keep the first seed
+            kwargs["model"].open_task.dataset.epoch_seed = hash((args.seed, int(state.epoch or 0)))
 
 
 class StepTrainer(Trainer):
@@ -34,10 +42,12 @@ class StepTrainer(Trainer):
     def _stepping(self) -> Iterator[None]:
         given, self.train_dataset = self.train_dataset, self._open_task.dataset
         self.model_accepts_loss_kwargs = False  # or Trainer would take our mean loss for a sum
+        self.add_callback(SeedEachEpoch)
         try:
             with keeping_memory():
                 yield
         finally:
+            self.remove_callback(SeedEachEpoch)
             # The next task has other parameters, and nothing may keep this one's images.
             self.accelerator.unwrap_model(self.model_wrapped, keep_fp32_wrapper=False)
             self.accelerator.free_memory()
@@ -64,7 +74,7 @@ class StepTrainer(Trainer):
 
     def _trainable(self) -> dict[str, Tensor]:
         weights = {name: weight.detach() for name, weight in self.model.named_parameters() if weight.requires_grad}
-        return weights | self._open_task.step_state()
+        return weights | self._open_task.step_state
 
     def _save_trainable(self, folder: Path) -> None:
         self._open_task.mean_losses(reset=False)

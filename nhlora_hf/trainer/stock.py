@@ -7,18 +7,21 @@ Planning adds parameters, so it must come earlier. `NHLoraCallback(trainer)` the
 import copy
 import logging
 import re
-from collections.abc import Mapping, Sized
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sized
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import datasets
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 from torch.utils.data import IterableDataset, default_collate
-from transformers import default_data_collator
+from transformers import TrainingArguments, default_data_collator
 from transformers.trainer_utils import TrainOutput
 
+from nhlora_hf.backbones.loading import base_processor
 from nhlora_hf.data.collated import (
     CollatedExamples,
     collate_plain,
@@ -28,19 +31,42 @@ from nhlora_hf.data.collated import (
 )
 from nhlora_hf.data.decoding import round_decoding
 from nhlora_hf.data.examples import Examples
+from nhlora_hf.data.images import open_image
+from nhlora_hf.data.preprocessing import preprocess
 from nhlora_hf.data.streams import Task
-from nhlora_hf.errors import require, shortlist
+from nhlora_hf.errors import NHLoraError, require, shortlist
+from nhlora_hf.learning.boundaries import (
+    base_of,
+    begin_task,
+    default_processor,
+    end_task,
+    kept_processor,
+    require_same_view,
+)
 from nhlora_hf.learning.nhlora import NHLora
 from nhlora_hf.learning.objective import training_logits
-from nhlora_hf.learning.open_task import OpenTask, begin_task, end_task
-from nhlora_hf.learning.processors import default_processor, kept_processor, require_same_view
+from nhlora_hf.learning.open_task import OpenTask
 from nhlora_hf.learning.training_items import TrainingItems
-from nhlora_hf.trainer.arguments import ContinualArguments, refuse_unsupported, task_options, use_one_gpu
-from nhlora_hf.trainer.publishing import Publisher
-from nhlora_hf.trainer.saving import BETWEEN_TASKS
-from nhlora_hf.trainer.schedule import scheduled
+from nhlora_hf.trainer.arguments import (
+    ContinualArguments,
+    DefaultFloat,
+    DefaultInt,
+    refuse_unsupported,
+    task_options,
+    use_one_gpu,
+)
+from nhlora_hf.trainer.publishing import BETWEEN_TASKS, Publisher
 from nhlora_hf.trainer.step_trainer import StepTrainer
-from nhlora_hf.trainer.stock_processor import processor_behind, require_size
+
+logger = logging.getLogger(__name__)
+
+# A float that was never set is the very object that the class holds, so an equal one from the user is told from it.
+FLOATS = ("learning_rate", "num_train_epochs", "max_grad_norm")
+BATCH = "per_device_train_batch_size"
+
+SAMPLED = 8
+SAME_PIXELS = 0.02  # the mean difference that two resampling libraries may leave
+OVERSHOOT = 0.05  # past black or white, as a share of the range
 
 # Keys that cannot be followed under a stock Trainer, each with the values that ask for nothing, and the reason.
 REFUSED: dict[str, tuple[list[Any], str]] = {
@@ -57,7 +83,111 @@ REFUSED: dict[str, tuple[list[Any], str]] = {
     "task_il": ([False], "it is for ContinualTrainer"),
     "eval_every_tasks": ([1], "it is for ContinualTrainer"),
 }
-logger = logging.getLogger(__name__)
+
+
+def replacements(args: TrainingArguments, schedule: dict[str, float]) -> dict[str, float]:
+    """The values to train a task with, for the keys that are still at their defaults.
+
+    Python cannot tell a default 8 or 0 from the user's. So the batch and the warm-up change only if nothing else in
+    the schedule was set, and the batch grows by accumulating gradients, which needs no more memory.
+
+    Args:
+        args: The user's arguments.
+        schedule: What the task asks for. For the other keys, the defaults of `ContinualArguments` apply.
+    """
+    if isinstance(args, ContinualArguments):
+        return {
+            key: value for key, value in schedule.items() if isinstance(getattr(args, key), DefaultFloat | DefaultInt)
+        }
+    wanted = {key: getattr(ContinualArguments, key) for key in (*FLOATS, BATCH, "warmup_steps")} | schedule
+    values: dict[str, float] = {
+        key: float(wanted[key]) for key in FLOATS if getattr(args, key) is getattr(TrainingArguments, key)
+    }
+    if len(values) == len(FLOATS) and args.max_steps < 0:
+        if not args.warmup_steps:
+            values["warmup_steps"] = float(wanted["warmup_steps"])
+        if (getattr(args, BATCH), args.gradient_accumulation_steps) == (getattr(TrainingArguments, BATCH), 1):
+            values["gradient_accumulation_steps"] = wanted[BATCH] // getattr(args, BATCH)
+    if args.max_steps > 0:
+        values.pop("num_train_epochs", None)
+    return {key: value for key, value in values.items() if value != getattr(args, key)}
+
+
+@contextmanager
+def scheduled(args: TrainingArguments, schedule: dict[str, float]) -> Iterator[None]:
+    """Apply `replacements` for the length of one task, and log them."""
+    values = replacements(args, schedule)
+    given = {key: getattr(args, key) for key in values}
+    if values and args.process_index == 0:
+        changes = ", ".join(f"{key}={value:g}" for key, value in values.items())
+        logger.warning("this task trains with %s in place of TrainingArguments' defaults", changes)
+    vars(args).update(values)
+    try:
+        yield
+    finally:
+        vars(args).update(given)
+
+
+def processor_behind(model: Any, examples: CollatedExamples, dataset: Any) -> Any:
+    """For a `Trainer` without `processing_class`: the default, unless the pixel values show that another was used.
+
+    Returns None if no known processor fits. The adapter then learns all the same, and is saved without one.
+    """
+    pixels = [examples.image(index) for index in range(min(len(examples), SAMPLED))]
+    try:
+        default = default_processor(model, pixels[0].shape[-1])
+        own = base_processor(base_of(model))
+    except NHLoraError as error:
+        return _unknown(str(error))
+    for image, given in zip(_original_images(dataset), pixels, strict=False):
+        if _distance(preprocess(own, image), given) < min(_distance(preprocess(default, image), given), SAME_PIXELS):
+            return own
+    if not all(_is_in_range(default, given) for given in pixels):
+        return _unknown("the pixel values are sized or normalised otherwise than the default processor's")
+    return default
+
+
+def require_size(processor: Any, examples: CollatedExamples) -> None:
+    """Refuse pixel values of another size than the processor that is saved with the adapter gives."""
+    expected, given = (tuple(pixels.shape[1:]) for pixels in (_plain(processor, 0), examples.image(0)))
+    require(
+        given == expected,
+        f"the data set gives images of {given} pixels, and the adapter's image processor {expected}, so predictions "
+        "would differ from training. Give both one size, or pass the data set without a transform",
+    )
+
+
+def _unknown(reason: str) -> None:
+    logger.warning(
+        "the adapter is saved without an image processor, which prediction needs (%s); pass yours as processing_class",
+        reason,
+    )
+
+
+def _original_images(dataset: Any) -> list[Any]:
+    """The first images of a data set, as they are before its transform."""
+    if not isinstance(dataset, datasets.Dataset):
+        return []
+    columns = [name for name, kind in dataset.features.items() if isinstance(kind, datasets.Image)]
+    return list(map(open_image, dataset.with_format(None)[:SAMPLED][columns[0]])) if columns else []
+
+
+def _distance(ours: Tensor, given: Tensor) -> float:
+    if ours.shape != given.shape:
+        return float("inf")
+    return min(float((view - given).abs().mean()) for view in (ours, ours.flip(2)))
+
+
+def _is_in_range(processor: Any, pixels: Tensor) -> bool:
+    black, white = _plain(processor, 0), _plain(processor, 255)
+    if black.shape != pixels.shape:
+        return False
+    levels = (pixels - black) / (white - black)
+    return bool(levels.min() >= -OVERSHOOT and levels.max() <= 1 + OVERSHOOT)
+
+
+def _plain(processor: Any, level: int) -> Tensor:
+    return preprocess(processor, Image.new("RGB", (8, 8), (level, level, level)))
 
 
 def patch_trainer(trainer: Any, class_names: list[str] | None) -> None:
@@ -93,9 +223,9 @@ class OneTaskTrainer(StepTrainer):
             output = TrainOutput(0, 0.0, {})
             if opened.trains:
                 views = examples.random_views() if isinstance(examples, CollatedExamples) else nullcontext()
-                with self._stepping(), views, scheduled(self.args, opened.state.schedule):
+                with self._stepping(), views, scheduled(self.args, opened.training_defaults):
                     self._train_batch_size = self.args.train_batch_size
-                    opened.state.epochs = None if self.args.max_steps > 0 else float(self.args.num_train_epochs)
+                    opened.epochs = None if self.args.max_steps > 0 else float(self.args.num_train_epochs)
                     output = super().train(*args, **kwargs)
             else:
                 logger.warning("only the head learns: %s", opened.head_only)
@@ -198,7 +328,7 @@ class OneTaskTrainer(StepTrainer):
         """The adapter's head is fitted when the task ends. Until then, evaluation reads the one that trains."""
         if "indices" in inputs or self._open_task is None:
             return super().compute_loss(model, inputs, return_outputs, **kwargs)
-        logits = training_logits(NHLora(self.model), self._open_task.state, inputs["pixel_values"])
+        logits = training_logits(NHLora(self.model), self._open_task, inputs["pixel_values"])
         loss = F.cross_entropy(logits, inputs["labels"])
         return (loss, {"logits": logits}) if return_outputs else loss
 

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,23 +10,23 @@ from typing import Any
 from torch.utils.data import ConcatDataset
 from transformers import ProgressCallback, TrainerCallback, TrainingArguments, set_seed
 
-from nhlora_hf.data.bit_depth import require_bit_depth
+from nhlora_hf.data.decoding import require_bit_depth
 from nhlora_hf.data.streams import Task
 from nhlora_hf.distributed import as_on_main_host, on_main_process
 from nhlora_hf.errors import NHLoraError, TrainingInterruptedError, require, shortlist
 from nhlora_hf.evaluation.evaluator import HeadEvaluator, slot_changes
 from nhlora_hf.evaluation.probes import ProbeEvaluator
+from nhlora_hf.learning.boundaries import default_processor, method_of, task_seed
 from nhlora_hf.learning.feature_cache import showing_passes, slow_pass_bar
-from nhlora_hf.learning.interface import NO_EFFORT, PROBE, TaskState, is_nhlora, last_task
-from nhlora_hf.learning.open_task import method_of, task_seed
-from nhlora_hf.learning.processors import default_processor
+from nhlora_hf.learning.interface import NO_EFFORT, PROBE, is_nhlora, last_task
+from nhlora_hf.learning.open_task import OpenTask
 from nhlora_hf.learning.training_items import Transform
 from nhlora_hf.results import SECOND_HEAD, TASK_IL
 from nhlora_hf.storage.folder import require_storable, save_model
+from nhlora_hf.storage.migrate import released_defaults
 from nhlora_hf.trainer.arguments import ContinualArguments
 from nhlora_hf.trainer.callback import ContinualCallback, NHLoraCallback
-from nhlora_hf.trainer.checkpoints import CheckpointingTrainer
-from nhlora_hf.trainer.interruption import Interruption
+from nhlora_hf.trainer.checkpoints import CheckpointingTrainer, Interruption
 from nhlora_hf.trainer.progress import Forecast, TaskProgress
 from nhlora_hf.trainer.publishing import Publisher
 from nhlora_hf.trainer.run_folder import RunFolder
@@ -110,8 +110,8 @@ class ContinualTrainer(CheckpointingTrainer):
                     if self._already_learnt(task, may_skip_ahead=False):
                         self._forecast.pass_over()
                     else:
-                        with self._run.caching_features(task.train.fingerprint), self._learning(task) as take_steps:
-                            take_steps()
+                        with self._run.caching_features(task.train.fingerprint):
+                            self._learn(task)
                         self._publish_so_far()
         finally:
             self._probes.release()
@@ -127,8 +127,8 @@ class ContinualTrainer(CheckpointingTrainer):
         self._require_publishable([task])
         with self._running() as results:
             if not self._already_learnt(task, may_skip_ahead=True):
-                with self._run.caching_features(task.train.fingerprint), self._learning(task) as take_steps:
-                    take_steps()
+                with self._run.caching_features(task.train.fingerprint):
+                    self._learn(task)
         return results
 
     @contextmanager
@@ -156,8 +156,8 @@ class ContinualTrainer(CheckpointingTrainer):
 
     def _open_run(self) -> None:
         run, method = self._run, self._method
-        if self.args.resume and not method.log:
-            method.default_to(run.released_defaults())
+        if self.args.resume and not method.log and (stored := run.stored_config()):
+            method.default_to(released_defaults(stored))
         preprocessing = self.processing_class.to_dict() | {"augmented": self.train_transform is not None}
         resolved = self._run_config | self.args.result_settings() | method.run_settings()
         start = method.log[-1]["fingerprint"] if method.log else None
@@ -193,9 +193,8 @@ class ContinualTrainer(CheckpointingTrainer):
         self._position += 1
         return True
 
-    @contextmanager
-    def _learning(self, task: Task) -> Iterator[Callable[[], object]]:
-        """Begin the task, yield what takes its steps, then end, score and save it. A failure undoes it."""
+    def _learn(self, task: Task) -> None:
+        """Begin the task, take its steps, then end, score and save it. A failure undoes it."""
         run, method = self._run, self._method
         number, opened, sizes = last_task(method) + 1, None, method.stored_sizes()
         untaught = sorted(set(task.test.classes if task.test else []) - {*method.classes, *task.classes})
@@ -215,12 +214,10 @@ class ContinualTrainer(CheckpointingTrainer):
             opened, self._checkpoints = self._open_task, run.checkpoints(number)
             self._set_eval_dataset()
             if opened.trains:
-                with self._stepping(), self._scheduled(opened.state):
+                with self._stepping(), self._scheduled(opened):
                     set_seed(task_seed(self.args.seed, number))
-                    yield self._remaining_steps()
+                    self._take_remaining_steps()
                 self._interruption.stop_if_requested(self.args)
-            else:
-                yield lambda: None
             self._fire("on_task_end", task)
             self._record(task, sizes, time.perf_counter() - started)
         except BaseException as error:
@@ -238,9 +235,9 @@ class ContinualTrainer(CheckpointingTrainer):
         self._forecast.end(number, len(task.train))
 
     @contextmanager
-    def _scheduled(self, current: TaskState) -> Iterator[None]:
+    def _scheduled(self, current: OpenTask) -> Iterator[None]:
         args = self.args
-        with args.defaulting_to(current.schedule):
+        with args.defaulting_to(current.training_defaults):
             self._train_batch_size = args.train_batch_size
             current.epochs = None if args.max_steps > 0 else float(args.num_train_epochs)
             yield

@@ -11,7 +11,7 @@ from peft import get_peft_model_state_dict, set_peft_model_state_dict
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
 
-from nhlora_hf.backbones.registry import backbone_of
+from nhlora_hf.backbones.families import backbone_of
 from nhlora_hf.backbones.signature import require_same_base
 from nhlora_hf.defaults import STATE_NAME
 from nhlora_hf.errors import NHLoraError, require
@@ -19,11 +19,10 @@ from nhlora_hf.heads.base import Head
 from nhlora_hf.heads.features import Batch, Pooling, join_features, query_inputs
 from nhlora_hf.tuner.bank import Bank
 from nhlora_hf.tuner.config import NHLoraConfig
-from nhlora_hf.tuner.fingerprint import fingerprint
 from nhlora_hf.tuner.forward import Encoding, cache_sized, encode_cached, pooling_of, portable_key, run_frozen_blocks
 from nhlora_hf.tuner.layer import HeadLayer
 from nhlora_hf.tuner.model import build_parts, publish_labels
-from nhlora_hf.tuner.record import FORMAT_VERSION
+from nhlora_hf.tuner.record import FORMAT_VERSION, fingerprint
 from nhlora_hf.tuner.state import ContinualState, StateSource
 
 

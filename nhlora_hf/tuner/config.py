@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Self
 
-from nhlora_hf.errors import NHLoraError, require, require_known, shortlist
-from nhlora_hf.fields import check_range
+from nhlora_hf.errors import NHLoraError, check_range, require, require_known, shortlist
 from nhlora_hf.heads.base import HeadSettings
 from nhlora_hf.heads.features import pooled_groups
-from nhlora_hf.heads.registry import HEADS
+from nhlora_hf.heads.lda import HEADS
+from nhlora_hf.tuner.migrate import migrate_config
 from nhlora_hf.tuner.record import MAX_QUERY_SLOTS, AdapterRecord
 
 ROLES = ("q", "v", "mlp")
@@ -18,15 +18,6 @@ LAST_BLOCKS = 6  # how many blocks the paper adapts, and a light task trains
 PAPER_SHARED_RANK = 4
 MAX_CLASSES = 100_000
 MAX_PARAMETERS = 2**30
-# Options that formats 1 and 2 did not record, each with the value that does what they did.
-ADDED_OPTIONS = {
-    "pooling": "centre",
-    "max_query_slots": 0,
-    "max_parts": 1,
-    "patch_weight": 0.0,
-    "instance_weight": 0.0,
-    "rehearsal_images": 5,
-}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "nhlora": {},
@@ -132,6 +123,8 @@ class NHLoraConfig(AdapterRecord):
     """See `broad_classes`."""
     training_views: int = option(1200, 1, planner="default")
     """A task trains for as many epochs as show about this many images, and for eight at most."""
+    covariance_views: int = option(256, 0, planner="default")
+    """How many augmented views of a task's images join the head's covariance, at two for each image at most."""
     min_epochs: int = option(3, 1, planner="default")
     """It trains for this many epochs at least."""
     policy: Literal["plan", "always_open", "never_open", "novelty_only", "conflict_only"] = option(
@@ -152,7 +145,7 @@ class NHLoraConfig(AdapterRecord):
 
     # Training.
     augment: bool = option(True)
-    """If false, training never crops or rotates the images, and can read the frozen blocks' output from a cache."""
+    """If false, no image is cropped or rotated, and training can read the frozen blocks' output from a cache."""
     task_local_loss: bool = option(True)
     """The cross-entropy covers only the task's own classes (departure 1)."""
     margin: float = option(0.2, 0, 1)
@@ -233,10 +226,8 @@ class NHLoraConfig(AdapterRecord):
             self.head in HEADS, f"head must be one of {shortlist(HEADS)}, or registered first; not {self.head!r:.60}"
         )
         stored_keys = self.__dict__.pop("_stored_keys", None)
-        if stored_keys and "pooling" not in stored_keys:  # an earlier format
-            absent = ADDED_OPTIONS.keys() - stored_keys
-            recorded = {name: value for name, value in self.options().items() if name not in absent}
-            self.__dict__.update(upgraded_options(recorded))
+        if stored_keys:
+            migrate_config(self, stored_keys)
         if self.shared_rank is None:
             self.shared_rank = PAPER_SHARED_RANK if self.planner == "paper" else 0
         self._check_options()
@@ -340,16 +331,3 @@ def unused_options(options: Mapping[str, Any]) -> Iterator[str]:
     for item in fields(NHLoraConfig):
         if item.metadata.get("planner") not in (None, running) and options.get(item.name, item.default) != item.default:
             yield item.name
-
-
-def upgraded_options(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that make this release do what those of format 1 or 2 did."""
-    defaults = {item.name: item.default for item in fields(NHLoraConfig) if item.metadata.get("planner")}
-    options: dict[str, Any] = defaults | ADDED_OPTIONS | dict(stored)
-    # These once selected the paper's planner by themselves.
-    is_learnt = options["head"] in HEADS and HEADS[options["head"]].trains_rows
-    if options["train_tasks"] == "auto" and (
-        options["policy"] != "plan" or options["router"] != "centroid" or is_learnt
-    ):
-        options["train_tasks"] = "all"
-    return options | {name: defaults[name] for name in unused_options(options)}

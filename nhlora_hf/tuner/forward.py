@@ -13,12 +13,12 @@ from torch import Tensor
 from transformers.modeling_outputs import ImageClassifierOutput
 
 from nhlora_hf.backbones.base import Backbone
-from nhlora_hf.backbones.registry import backbone_of, without_wrappers
+from nhlora_hf.backbones.families import backbone_of, without_wrappers
 from nhlora_hf.errors import NHLoraError, require, shortlist
 from nhlora_hf.heads.anomaly import normal_patches
 from nhlora_hf.heads.features import Pooling, join_features, quarter_depths, query_inputs, run_blocks
 from nhlora_hf.tuner.config import NHLoraConfig
-from nhlora_hf.tuner.fingerprint import require_own_weights
+from nhlora_hf.tuner.record import require_own_weights
 from nhlora_hf.tuner.router import pool
 
 CHUNK_NUMBERS = 800_000  # for each thread: eight images in DINOv2-small at 224 px, which stay in the CPU's cache

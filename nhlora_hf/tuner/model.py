@@ -12,18 +12,18 @@ from peft.tuners.tuners_utils import BaseTuner
 from torch import Tensor, nn
 
 from nhlora_hf.backbones.base import Backbone
-from nhlora_hf.backbones.commit import pin_commit
-from nhlora_hf.backbones.registry import backbone_of, without_wrappers
+from nhlora_hf.backbones.families import backbone_of, without_wrappers
+from nhlora_hf.backbones.loading import pin_commit
 from nhlora_hf.backbones.signature import require_same_base, signature
 from nhlora_hf.errors import NHLoraError, require, shortlist
 from nhlora_hf.heads.anomaly import PatchGaussians
+from nhlora_hf.heads.lda import HEADS
 from nhlora_hf.heads.multi_label import MultiLabelHead
 from nhlora_hf.heads.queries import QuerySlot
-from nhlora_hf.heads.registry import HEADS
 from nhlora_hf.tuner.config import NHLoraConfig, NHLoraPeftType
-from nhlora_hf.tuner.fingerprint import require_own_weights
 from nhlora_hf.tuner.forward import AdaptedForward, portable_key
 from nhlora_hf.tuner.layer import MERGE_REFUSAL, Factors, HeadLayer, NHLoraLayer, NHLoraLinear
+from nhlora_hf.tuner.record import require_own_weights
 from nhlora_hf.tuner.router import Router, Routes
 
 

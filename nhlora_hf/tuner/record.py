@@ -4,26 +4,28 @@ PEFT builds an adapter from its config alone, and hands the folder to nothing bu
 with the settings, as AdaLoRA's `rank_pattern` does, and is the only place from which the state file can be reached.
 """
 
+import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, Self
 
+import torch
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 from peft import LoraConfig, PeftConfig
 from peft.utils import CONFIG_NAME
+from torch import Tensor
 
 from nhlora_hf.defaults import PROCESSOR_NAME
-from nhlora_hf.errors import NHLoraError, require
-from nhlora_hf.fields import check_range, check_type, check_types
+from nhlora_hf.errors import NHLoraError, check_range, check_type, check_types, require
 from nhlora_hf.heads.novelty import SHARES
 from nhlora_hf.locations import locate_base, staleness
 from nhlora_hf.tuner.state import ContinualState, StateSource
 
 FORMAT_VERSION = 3
-FORMAT_1_GRID = 2  # its default `prefix_grid`, and the only one of its other methods
 MAX_QUERY_SLOTS = 15  # the index of images has a bit for each
 MAX_PROCESSOR_BYTES = 2**24
 # What to do in place of an argument of `LoraConfig`.
@@ -36,6 +38,32 @@ INSTEAD_OF_LORA = {
     "exclude_modules": "choose layers with `target_modules` and blocks with `layers_to_transform`",
     "layers_pattern": "`layers_to_transform` needs no pattern",
 }
+
+
+def fingerprint(task_index: int, classes: list[str], tensors: dict[str, Tensor], rows: Sequence[int] = ()) -> str:
+    digest = hashlib.sha256(json.dumps([task_index, classes, *rows]).encode())
+    for key, tensor in sorted(tensors.items()):
+        require(tensor.isfinite().all(), f"{key} is not finite, so nothing was saved; lower learning_rate")
+        digest.update(tensor.float().cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+def require_own_weights(config: "AdapterRecord", tensors: dict[str, Tensor]) -> None:
+    """Weights of the right shape may still be another adapter's, and would answer under the wrong names."""
+    found = fingerprint(config.task_index, config.classes, tensors, config.row_classes)
+    require(
+        config.fingerprint in (None, found) or _were_rounded(tensors),
+        "these weights do not belong to this adapter's config and classes. Load a whole copy under an adapter name "
+        "that is not in use; to rename a class, use `nhlora edit`",
+    )
+
+
+def _were_rounded(tensors: dict[str, Tensor]) -> bool:
+    """A cast to half precision leaves no hash to compare."""
+    return any(
+        all(torch.equal(tensor.to(kind).to(tensor.dtype), tensor) for tensor in tensors.values())
+        for kind in (torch.bfloat16, torch.float16)
+    )
 
 
 @dataclass(kw_only=True)
@@ -88,8 +116,6 @@ class AdapterRecord(PeftConfig):
         super().__post_init__()
         check_range(self, "task_index", 0)
         check_range(self, "query_slots", 0, MAX_QUERY_SLOTS)
-        if self.format_version == 1:  # it learnt in float32, and goes on so
-            self.default_precision = "float32"
         require(
             not self.row_classes or set(self.row_classes) == set(range(len(self.classes))),
             "row_classes must give each class at least one row of the head",

@@ -1,4 +1,4 @@
-"""`continual_state.safetensors`: what only further learning needs. The tuner carries it, and reads only its scores."""
+"""`continual_state.safetensors`: the log of tasks, and the tensors that only further learning needs."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NotRequired, Self, TypedDict
 
 import torch
 from huggingface_hub import hf_hub_download
@@ -16,15 +16,87 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from nhlora_hf.defaults import STATE_NAME
-from nhlora_hf.errors import NHLoraError, require
-from nhlora_hf.fields import matches
+from nhlora_hf.errors import NHLoraError, matches, require
 from nhlora_hf.heads.calibration import QUANTILES
 from nhlora_hf.heads.novelty import MIN_ROWS, novelty_scores
 from nhlora_hf.locations import hub_failure
-from nhlora_hf.tuner.log import TaskRecord
+from nhlora_hf.tuner.migrate import migrate_state
 
 LOG_KEY = "log"
 MAX_HEADER_LOG_BYTES = 95_000_000  # safetensors reads no header over 100 MB
+
+
+class DecisionRecord(TypedDict):
+    block: int
+    action: str
+    slot: int | None
+    novelty: float
+    conflict: float
+    rank_budget: int
+    consolidation: float
+    gate: float
+
+
+class ConsolidationRecord(TypedDict):
+    block: int
+    kind: str
+    kept: bool
+
+
+class SlotsRecord(TypedDict):
+    block: int
+    ranks: list[int]
+    usage: list[float]
+    dead: list[int]
+
+
+class HeldBackRecord(TypedDict):
+    accuracy: float
+
+
+class EffortRecord(TypedDict):
+    reason: str
+    epochs: float | None
+    augmentation: str | None
+
+
+class EditRecord(TypedDict):
+    rename: dict[str, str]
+    merge: dict[str, str]
+    retire: list[str]
+
+
+class ParentRecord(TypedDict):
+    name: str
+    task: int
+    fingerprint: str
+
+
+class TaskRecord(TypedDict):
+    task: int
+    classes: list[str]
+    images: int
+    fingerprint: str
+    data_fingerprint: str | None
+    head_only: str | None
+    decisions: list[DecisionRecord]
+    consolidation: list[ConsolidationRecord]
+    slots: list[SlotsRecord]
+    unlabeled: NotRequired[bool]
+    held_back: NotRequired[HeldBackRecord | None]
+    effort: NotRequired[EffortRecord]
+    rehearsed: NotRequired[int]
+    indexed: NotRequired[bool]  # whether its images are in the index
+    bfloat16: NotRequired[bool]  # whether the backbone ran in that precision
+    query_slot: NotRequired[bool]  # whether the task added one
+    parts: NotRequired[list[str]]  # the class of each row that was added for a further look
+    removed: NotRequired[dict[str, int]]  # how many images left each class
+    dropped_rows: NotRequired[list[int]]  # those that this left empty, as they were numbered before
+    calibrated: NotRequired[int]  # on how many images
+    edit: NotRequired[EditRecord]
+    parents: NotRequired[list[str]]  # fingerprints; by default, that of the entry before
+    combined: NotRequired[list[ParentRecord]]
+    pooled: NotRequired[bool]  # of a merge in format 1, which gave the class one row
 
 
 class StateUnreachableError(NHLoraError):
@@ -127,7 +199,7 @@ def _read(path: Path) -> ContinualState | None:
         return None
     with _opened(path) as file:
         tensors = {name: file.get_tensor(name).clone() for name in file.keys() if name != LOG_KEY}  # noqa: SIM118
-    return ContinualState(tensors, read_log(path))
+    return ContinualState(migrate_state(tensors), read_log(path))
 
 
 @contextmanager

@@ -8,8 +8,8 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForImageClassification, PrinterCallback, Trainer, TrainingArguments
 
 from nhlora_hf import Classifier, ContinualArguments, ContinualTrainer, NHLoraConfig, Task, class_incremental
+from nhlora_hf.backbones.families import backbone_of
 from nhlora_hf.backbones.loading import load_backbone
-from nhlora_hf.backbones.registry import backbone_of
 from nhlora_hf.data.sources import load_splits
 from nhlora_hf.evaluation.evaluator import LabelledPixels
 from nhlora_hf.learning.training_items import Transform

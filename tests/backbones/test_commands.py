@@ -11,8 +11,8 @@ from peft import PeftModel
 from torch.testing import assert_close
 
 from nhlora_hf import Classifier, NHLoraError
+from nhlora_hf.backbones.families import backbone_of
 from nhlora_hf.backbones.loading import load_backbone, whole_image_processor
-from nhlora_hf.backbones.registry import backbone_of
 from tests.backbones.test_families import model_of
 from tests.support import tiny
 

@@ -6,7 +6,7 @@ import transformers
 from torch.testing import assert_close
 
 from nhlora_hf import NHLoraError
-from nhlora_hf.backbones.registry import BACKBONES, backbone_of
+from nhlora_hf.backbones.families import BACKBONES, backbone_of
 from tests.support import tiny
 
 # The model's class, its options, and how many tokens come before the patches.

@@ -5,7 +5,7 @@ import torch
 from transformers import IJepaModel
 
 from nhlora_hf import Classifier, NHLoraError
-from nhlora_hf.backbones.registry import BACKBONES, backbone_of
+from nhlora_hf.backbones.families import BACKBONES, backbone_of
 from tests.support import tiny
 from tests.test_guides import blocks
 

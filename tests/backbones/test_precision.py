@@ -8,8 +8,8 @@ from transformers import CLIPVisionModel, Dinov2Model, ViTModel
 
 from nhlora_hf import Classifier, NHLoraError
 from nhlora_hf.backbones import precision
+from nhlora_hf.backbones.families import backbone_of
 from nhlora_hf.backbones.precision import chosen_precision, multiply_in_bfloat16
-from nhlora_hf.backbones.registry import backbone_of
 from nhlora_hf.classifier import learning
 from tests.support import tiny
 from tests.support.processes import ROOT, learnt_tensors

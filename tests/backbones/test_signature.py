@@ -8,7 +8,7 @@ from peft import PeftModel
 from transformers import ViTModel
 
 from nhlora_hf import Classifier, NHLoraError
-from nhlora_hf.backbones.registry import backbone_of
+from nhlora_hf.backbones.families import backbone_of
 from nhlora_hf.backbones.signature import require_same_base, signature
 from tests.backbones.test_families import FAMILIES, model_of
 from tests.support import tiny

@@ -10,7 +10,7 @@ from transformers import TrainerCallback, ViTModel
 
 from nhlora_hf import Classifier, Method, NHLoraError, get_method
 from nhlora_hf.bench.method import METHODS
-from nhlora_hf.learning.open_task import method_of
+from nhlora_hf.learning.boundaries import method_of
 from tests.support import tiny
 from tests.support.processes import stored_tensors
 

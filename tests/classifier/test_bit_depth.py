@@ -10,7 +10,7 @@ from PIL import Image
 from transformers import pipeline
 
 from nhlora_hf import Classifier, NHLoraError
-from nhlora_hf.data.bit_depth import require_bit_depth
+from nhlora_hf.data.decoding import require_bit_depth
 from nhlora_hf.data.examples import Examples
 from tests.support import tiny
 from tests.support.processes import learnt_tensors, stored_tensors

@@ -14,7 +14,7 @@ from transformers import Dinov2Config, Dinov2Model
 from nhlora_hf import Classifier, NHLoraConfig, begin_task, end_task, push
 from nhlora_hf.errors import NHLoraError
 from nhlora_hf.learning.state import read_state
-from nhlora_hf.review.reading import read_features
+from nhlora_hf.review.whitening import read_features
 from nhlora_hf.tuner import state as stored_state
 from nhlora_hf.tuner.adapter import Adapter
 from tests.support import tiny

@@ -349,7 +349,7 @@ def test_a_public_push_refuses_corrections_that_leave_the_counts_as_they_were(v1
 
 def test_the_index_is_small_and_a_damaged_one_is_named(v1):
     state = load_file("v1/continual_state.safetensors")
-    assert sum(own.nbytes for key, own in state.items() if key.startswith("index.")) == 26 * 36
+    assert sum(own.nbytes for key, own in state.items() if key.startswith("index.")) == 27 * 36
     saved = Adapter(v1.model).state.tensors
     saved["index.rows"] = saved["index.rows"] + 3
     with pytest.raises(NHLoraError, match="damaged at its index"):

@@ -18,7 +18,7 @@ def full_disk(*_):
 
 
 def forbid_training(monkeypatch):
-    monkeypatch.setattr(ContinualTrainer, "_learning", lambda *_: pytest.fail("it trained"))
+    monkeypatch.setattr(ContinualTrainer, "_learn", lambda *_: pytest.fail("it trained"))
 
 
 @pytest.mark.parametrize("place", ["mount point", "current directory", "unwritable parent"])

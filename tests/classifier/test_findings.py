@@ -7,7 +7,7 @@ import datasets
 import pytest
 
 from nhlora_hf import Classifier
-from nhlora_hf.classifier.findings import announce
+from nhlora_hf.classifier.label_checks import announce
 from tests.support import tiny
 
 

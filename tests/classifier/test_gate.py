@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from nhlora_hf import Classifier, NHLoraError
-from nhlora_hf.classifier import gate
+from nhlora_hf.classifier import evaluating
 from nhlora_hf.evaluation.class_report import class_report
 from tests.support import tiny
 
@@ -23,8 +23,8 @@ def judged(classes, tolerance=None):
     labels = [row[0] for row in rows]
     old, new = (class_report(labels, [row[0] if row[side] else "?" for row in rows]) for side in (1, 2))
     was, now = ({index for index, row in enumerate(rows) if row[side]} for side in (1, 2))
-    report, names = gate.compare(labels, new, old, now, was), list(old["classes"])
-    return gate.verdict(report, names, names, names, tolerance, None)
+    report, names = evaluating.compare(labels, new, old, now, was), list(old["classes"])
+    return evaluating.verdict(report, names, names, names, tolerance, None)
 
 
 @pytest.mark.parametrize(
@@ -54,8 +54,8 @@ def test_chance_is_the_tail_of_the_binomial():
     for lost in range(14):
         for gained in range(6):
             tail = sum(comb(lost + gained, count) for count in range(gained + 1)) / 2 ** (lost + gained)
-            assert gate.within_chance(lost, gained) == (tail > 0.05)
-    assert gate.within_chance(50_000, 49_900) and not gate.within_chance(50_000, 49_000)
+            assert evaluating.within_chance(lost, gained) == (tail > 0.05)
+    assert evaluating.within_chance(50_000, 49_900) and not evaluating.within_chance(50_000, 49_000)
 
 
 def test_an_old_class_without_an_image_fails_the_gate(cli, run, tmp_path):

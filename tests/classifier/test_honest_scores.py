@@ -10,7 +10,7 @@ from PIL import Image, ImageEnhance, ImageOps
 
 from nhlora_hf import Classifier, Task
 from nhlora_hf.copies import copy_groups
-from nhlora_hf.data.hold_out import hold_out
+from nhlora_hf.data.streams import hold_out
 from tests.support import tiny
 
 

@@ -47,9 +47,8 @@ def test_learn_reports_on_held_back_images_and_then_learns_them(cli, run, tmp_pa
     confusions = held["red 0'"]["confused_with"]
     assert f"red 0 ({confusions['red 0']})" in out
     assert "not checked, as no image was held back: green 1" in out and "trained 2 blocks for " in out
-    assert "old classes were not tested (12)" in out and "slot" not in out.replace(str(tmp_path), "").replace(
-        str(run), ""
-    )
+    assert "old classes were not tested (12)" in out
+    assert "slot" not in out.replace(str(tmp_path), "").replace(str(run), "").replace("a query slot", "")
     assert [counts(classifier)[name] for name in ("green 0", "green 1", "red 0'")] == [20, 2, 20]
 
 

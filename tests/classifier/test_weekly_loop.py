@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from nhlora_hf import Classifier, NHLoraError
-from nhlora_hf.classifier import round_check
+from nhlora_hf.classifier import round_checks
 from nhlora_hf.tuner.adapter import Adapter
 from tests.review.test_command import labelled_photos
 from tests.support import tiny
@@ -25,7 +25,7 @@ def probes(classes, count):
 @pytest.mark.parametrize("effort", ["head", "auto"])
 def test_learn_names_a_wrong_label_but_does_not_store_its_name(cli, base, tmp_path, monkeypatch, effort):
     if effort == "head":
-        monkeypatch.setattr(round_check, "read_features", lambda *_: pytest.fail("a second pass over the images"))
+        monkeypatch.setattr(round_checks, "read_features", lambda *_: pytest.fail("a second pass over the images"))
     photos, options = labelled_photos(tmp_path / "photos"), ["--effort", effort, "--method_args.prefix_grid", 2]
     status, out, err = cli("learn", photos, "--base_model", base, "--output_dir", tmp_path / "v1", *options)
     assert status == 0 and "wrong.png is labelled 'red 0', and looks like 'blue 1'" in err and "of 24 labels" in err

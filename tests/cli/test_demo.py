@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from nhlora_hf import ContinualTrainer
-from nhlora_hf.bench.demo_stream import demo_splits
+from nhlora_hf.bench.demo import demo_splits
 
 SMALL = ["--image_size", 16, "--num_train_epochs", 1, "--max_train_per_class", 8, "--max_eval_per_class", 4]
 

@@ -23,7 +23,7 @@ def statuses(root):
 
 
 def test_a_stopped_grid_runs_only_what_is_left(grid, cli, tmp_path, monkeypatch):
-    learnt, learn, root = [], ContinualTrainer._learning, tmp_path / "all"
+    learnt, learn, root = [], ContinualTrainer._learn, tmp_path / "all"
 
     def counted(trainer, task):
         learnt.append(task)
@@ -31,7 +31,7 @@ def test_a_stopped_grid_runs_only_what_is_left(grid, cli, tmp_path, monkeypatch)
             raise KeyboardInterrupt
         return learn(trainer, task)
 
-    monkeypatch.setattr(ContinualTrainer, "_learning", counted)
+    monkeypatch.setattr(ContinualTrainer, "_learn", counted)
     assert cli("grid", grid, "--output_dir", root).status == 130
     listed = cli("grid", grid, "--output_dir", root, "--list").out
     assert [listed.count(status) for status in ("finished", "running", "not started")] == [2, 1, 1]

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from nhlora_hf import Classifier
-from nhlora_hf.classifier.scorer import Scorer
+from nhlora_hf.classifier.loading import Scorer
 from nhlora_hf.cli import predict
 from nhlora_hf.data import images
 from tests.support import tiny

@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 
 from nhlora_hf import NHLoraError, by_task_column, class_incremental
-from nhlora_hf.data.readers import finder, workbook
+from nhlora_hf.data.readers import documents, finder
 from nhlora_hf.data.sources import Splits, list_images
 from nhlora_hf.data.splits import LoadOptions, NoLabelsError
 from tests.data import writers
@@ -360,7 +360,7 @@ def test_a_workbook_is_read_as_it_is_shown(tmp_path):
 @pytest.mark.parametrize("limit", ["MAX_UNPACKED_BYTES", "MAX_CELLS"])
 def test_a_workbook_past_a_limit_is_refused(tmp_path, monkeypatch, limit):
     book = write(tmp_path / "labels.xlsx", writers.workbook({"a": [["file", "label"], *put(tmp_path, "{n}.png")]}))
-    monkeypatch.setattr(workbook, limit, 10)
+    monkeypatch.setattr(documents, limit, 10)
     with pytest.raises(NHLoraError, match="over the limit"):
         load(book)
 

@@ -17,10 +17,9 @@ from nhlora_hf.data.examples import Examples
 from nhlora_hf.learning.editing import assign_rows
 from nhlora_hf.learning.feature_cache import FeatureCache
 from nhlora_hf.learning.nhlora import NHLora
-from nhlora_hf.learning.recipe import choose_augmentation, common_share
 from nhlora_hf.learning.sensing import encode_sample, summarise_task
 from nhlora_hf.learning.state import read_state
-from nhlora_hf.learning.training_items import CropAndTurn
+from nhlora_hf.learning.training_items import CropAndTurn, choose_augmentation, common_share
 from tests.support import tiny
 
 RED, MORE_RED, BLUE = tiny.STREAM[0], tiny.STREAM[2], tiny.STREAM[1]
@@ -126,7 +125,7 @@ def test_rehearsing_every_old_image_renews_the_old_means_exactly_and_keeps_none(
 
 
 def test_with_every_old_image_the_covariance_is_taken_afresh_and_one_query_slot_covers_all_classes(tmp_path):
-    model, first = adapted(), task(RED)
+    model, first = adapted(covariance_views=0), task(RED)
     learn(model, tmp_path / "a", first, max_steps=2)
     later = replace(task(MORE_RED), rehearse=first.train)
     learn(model, tmp_path / "b", later, max_steps=2, learning_rate=0.02)

@@ -15,7 +15,7 @@ RED = names("red", 8)
 
 def learn(folder, tasks, **options):
     """Returns the model and its last log entry, once it has survived saving, loading and one more task."""
-    model = tiny.adapted(**tiny.BY_LAYOUT, **options)
+    model = tiny.adapted(**tiny.BY_LAYOUT | {"train_tasks": "all"} | options)
     entry = tiny.trainer(model, folder / "run").train_stream(tasks)["tasks"][-1]
     loaded = PeftModel.from_pretrained(tiny.backbone(), folder / f"run/task-00{len(tasks)}")
     assert torch.equal(tiny.logits(loaded), tiny.logits(model))
@@ -112,7 +112,9 @@ def test_old_classes_follow_the_whole_drift_of_a_merged_slot_and_none_of_another
     exposures, compensate = [], Drift.compensate
     monkeypatch.setattr(Drift, "compensate", lambda self, share: exposures.append(share) or compensate(self, share))
     tasks = [task(RED), task(names("blue")), task(names("red", 8, start=8))]
-    entry = tiny.trainer(tiny.adapted(policy="always_open"), tmp_path).train_stream(tasks)["tasks"][-1]
+    entry = tiny.trainer(tiny.adapted(train_tasks="all", policy="always_open"), tmp_path).train_stream(tasks)["tasks"][
+        -1
+    ]
     assert [len(block) for block in ranks(entry)] == [2, 2]
     torch.testing.assert_close(exposures[-1][:12], torch.tensor([1.0] * 8 + [0.0] * 4), atol=0.01, rtol=0)
 
@@ -162,7 +164,7 @@ def test_damping_keeps_the_tasks_share_of_the_images(tmp_path, at_least, share):
 def test_two_classes_keep_a_quarter_of_their_change_unless_they_were_confused(tmp_path, noise, share):
     banks = {}
     for damping in (True, False):
-        model = tiny.adapted(damping=damping)
+        model = tiny.adapted(train_tasks="all", damping=damping)
         tiny.trainer(model, tmp_path / str(damping)).train_task(task(["red 0", "blue 0"], 40, noise=noise))
         banks[damping] = update(model)
     assert banks[False].abs().max() > 1e-4

@@ -13,9 +13,9 @@ from nhlora_hf.heads.drift import Drift
 from nhlora_hf.heads.lda import WhitenedHead
 from nhlora_hf.heads.statistics import ClassStatistics, Fold
 from nhlora_hf.learning import lowrank
-from nhlora_hf.learning.input_statistics import input_statistics_of, novelty
 from nhlora_hf.learning.planners.paper.network import History, HorizonPlanner, state_width
 from nhlora_hf.learning.planners.paper.planner import decide
+from nhlora_hf.learning.state import input_statistics_of, novelty
 
 CPU = torch.device("cpu")
 

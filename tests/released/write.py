@@ -26,7 +26,7 @@ ROUNDS = [tiny.names("red"), tiny.names("blue"), tiny.names("red", start=4)]
 METHODS = {
     "baseline": ("cl_lora", {"shared_blocks": 1, "r": 2, "head": "both"}),
     "representation": ("cassle", tiny.VIEWS | {"adapters": "nhlora", "head": "calibrated"}),
-    "run": ("nhlora", tiny.OPTIONS),
+    "run": ("nhlora", tiny.PAPER_OPTIONS),
     "replay": ("er", tiny.REPLAY["er"]),
     "stopped": ("nhlora", {"r": 2}),
 }
@@ -51,14 +51,14 @@ def write_data(root):
 
 
 def write_adapters():
-    classifier = Classifier.create("base", config=NHLoraConfig(**tiny.OPTIONS))
+    classifier = Classifier.create("base", config=NHLoraConfig(**tiny.PAPER_OPTIONS))
     for number, classes in enumerate(ROUNDS):
         classifier.learn(tiny.dataset(classes), f"scratch/{number}", **QUICK)
     classifier.save("rounds")
     classifier.edit(rename={"red 0": "scarlet"}, merge={"red 1": "red 2"}, retire=["blue 3"])
     classifier.save("edited")
     Classifier.load("rounds").learn(tiny.dataset(["green 0", "green 1"]), "unlabeled", unlabeled=True, **QUICK)
-    paper = Classifier.create("base", config=NHLoraConfig.preset("nhlora_paper", **tiny.OPTIONS))
+    paper = Classifier.create("base", config=NHLoraConfig.preset("nhlora_paper", **tiny.PAPER_OPTIONS))
     for number, classes in enumerate(ROUNDS):
         paper.learn(tiny.dataset(classes), f"scratch/paper-{number}", **QUICK)
     paper.save("paper")

@@ -6,11 +6,10 @@ import torch.nn.functional as F
 from PIL import Image
 
 from nhlora_hf.heads import ClassStatistics, HeadSettings
-from nhlora_hf.review.at_risk import at_risk
 from nhlora_hf.review.duplicates import LEAF, Copies, sketch
 from nhlora_hf.review.groups import candidate_classes, worth_labelling
 from nhlora_hf.review.page import Block, Section, fitted
-from nhlora_hf.review.suspects import cross_validate, has_learnt, suspects
+from nhlora_hf.review.suspects import at_risk, cross_validate, has_learnt, suspects
 from nhlora_hf.review.whitening import LeftOut, StoredClasses
 from tests.support import tiny
 

@@ -24,7 +24,7 @@ from nhlora_hf import Classifier, push
 from nhlora_hf.cli import serve
 from nhlora_hf.cli.main import main
 from nhlora_hf.handler import Parameters
-from nhlora_hf.serving import app, decoders, requests, versions
+from nhlora_hf.serving import app, requests, versions
 from nhlora_hf.serving.app import Service
 from tests.classifier.test_export import odd_files
 from tests.support import tiny
@@ -160,7 +160,7 @@ def test_heic_is_decoded_only_when_asked_for():
 
 
 def test_large_images_take_turns_and_abandoned_requests_are_dropped(monkeypatch):
-    monkeypatch.setattr(decoders, "LARGE_PIXELS", 16 * 16)
+    monkeypatch.setattr(requests, "LARGE_PIXELS", 16 * 16)
     large, gate, decoded = png(Image.new("RGB", (17, 17))), threading.Event(), []
     with serving(RELEASED / "export") as (port, service), ExitStack() as release:
         release.callback(gate.set)

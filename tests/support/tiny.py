@@ -15,9 +15,10 @@ from nhlora_hf.tuner.adapter import Adapter
 
 SIZE = 16
 SHAPE = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "image_size": SIZE, "patch_size": 4}
-OPTIONS = {"layers_to_transform": [1, 2], "r": 2, "r_min": 1, "r_max": 6, "shared_rank": 2, "damping_images": 16}
-OPTIONS |= {"train_tasks": "all"}  # so that every task trains, whatever a random backbone makes of it
 DEFAULT_OPTIONS = {"layers_to_transform": [1, 2], "r": 2, "r_max": 6, "damping_images": 16}
+# The default planner, with thresholds under which every task trains, whatever a random backbone makes of it.
+OPTIONS = DEFAULT_OPTIONS | {"easy_novelty": 0.0, "outgrown_ratio": 0.0}
+PAPER_OPTIONS = DEFAULT_OPTIONS | {"train_tasks": "all", "r_min": 1, "shared_rank": 2}
 BY_LAYOUT = {"prefix_grid": 2}  # within a domain, only their layout tells the synthetic classes apart
 TRAINING = {"per_device_train_batch_size": 16, "num_train_epochs": 2, "disable_tqdm": True, "use_cpu": True}
 TINTS = {
@@ -41,7 +42,9 @@ def processor():
 
 
 def adapted(model=None, method="nhlora", **options):
-    shared = DEFAULT_OPTIONS if options.get("train_tasks") == "auto" else OPTIONS
+    """Every task trains, unless `train_tasks` is given."""
+    train_tasks = options.get("train_tasks", "all" if method == "nhlora_paper" else None)
+    shared = {None: OPTIONS, "auto": DEFAULT_OPTIONS}.get(train_tasks, PAPER_OPTIONS)
     return get_peft_model(backbone() if model is None else model, NHLoraConfig.preset(method, **shared | options))
 
 

@@ -21,7 +21,7 @@ FILE_EVENTS = ("open", "os.rename", "os.mkdir", "os.remove", "os.rmdir", "os.chm
 
 def train(config, folder, kind=None, moment=None, signal_number=signal.SIGKILL):
     """Resume a run, and signal this process at its `moment`-th event: a layer's forward, or a change to a file."""
-    seen = {"forward": 0, "file": 0}
+    seen = {"forward": 0, "file": 0, "second_training": []}
 
     def count(event):
         seen[event] += 1
@@ -32,10 +32,14 @@ def train(config, folder, kind=None, moment=None, signal_number=signal.SIGKILL):
         if event in FILE_EVENTS and str(args[0]).startswith(str(folder)):
             count("file")
 
+    def forward(module, _):
+        if isinstance(module, NHLoraLinear):
+            count("forward")
+            if torch.is_grad_enabled() and len(task_folders(folder)) == 1:
+                seen["second_training"].append(seen["forward"])
+
     sys.addaudithook(audit)
-    torch.nn.modules.module.register_module_forward_pre_hook(
-        lambda module, _: count("forward") if isinstance(module, NHLoraLinear) else None
-    )
+    torch.nn.modules.module.register_module_forward_pre_hook(forward)
     status = nhlora(
         "train", config, "--output_dir", folder, "--resume", "true", "--save_strategy", "steps", "--save_steps", 2
     )
@@ -76,10 +80,11 @@ def test_sigkill_at_a_seeded_moment(unbroken, tmp_path, kind, part):
     assert_resumes_to(reference, config, tmp_path / "run")
 
 
-@pytest.mark.parametrize(("share", "saved"), [(0.4, "checkpoints/task-002/*/whole"), (0.5, "task-002")])
-def test_sigterm_saves_and_resuming_goes_on_from_there(unbroken, tmp_path, share, saved):
+@pytest.mark.parametrize(("is_training", "saved"), [(True, "checkpoints/task-002/*/whole"), (False, "task-002")])
+def test_sigterm_saves_and_resuming_goes_on_from_there(unbroken, tmp_path, is_training, saved):
     config, reference, events = unbroken
-    moment = int(share * events["forward"])
+    forwards = events["second_training"]
+    moment = forwards[len(forwards) // 3] if is_training else forwards[-1] + 1
     assert in_new_process(train, config, tmp_path / "run", "forward", moment, signal.SIGTERM) == 143
     assert outcome(tmp_path / "run")["status"] == "interrupted"
     assert list(tmp_path.glob(f"run/{saved}"))

@@ -47,7 +47,7 @@ def test_nhlora_learns_in_half_precision(tmp_path):
 def test_training_goes_on_after_overflowed_steps(tmp_path, name, optim):
     options = {"projector_warmup": 0} if name in ("si", "cassle+nhlora") else {}  # heads alone train in float32
     model, steps = tiny.method(name, **options), Steps()
-    trainer = scaled_trainer(model, tmp_path, 2.0**40, [steps], optim=optim, max_steps=3)
+    trainer = scaled_trainer(model, tmp_path, 2.0**40, [steps], optim=optim, max_steps=3, warmup_steps=0)
     trainer.accelerator.scaler.set_backoff_factor(2.0**-36)
     assert trainer.train_stream(stream())["status"] == "finished"
     assert steps.moved == [False] + [True] * 5

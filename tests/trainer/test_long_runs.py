@@ -13,9 +13,8 @@ import torch
 from transformers import TrainerCallback
 
 from nhlora_hf import NHLoraError, TrainingInterruptedError
-from nhlora_hf.learning import disk_cache, feature_cache
-from nhlora_hf.learning.disk_cache import GIGABYTE, DiskCache
-from nhlora_hf.learning.feature_cache import FeatureCache
+from nhlora_hf.learning import feature_cache
+from nhlora_hf.learning.feature_cache import GIGABYTE, DiskCache, FeatureCache
 from nhlora_hf.learning.training_items import TrainingItems
 from nhlora_hf.storage.folder import FILES
 from nhlora_hf.trainer import progress
@@ -76,7 +75,7 @@ def test_other_blocks_get_another_file_and_both_count_towards_the_limit(examples
 
 
 def test_a_disk_that_is_nearly_full_is_left_alone(examples, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(disk_cache.shutil, "disk_usage", lambda _: SimpleNamespace(free=GIGABYTE))
+    monkeypatch.setattr(feature_cache.shutil, "disk_usage", lambda _: SimpleNamespace(free=GIGABYTE))
     assert cache_of(Rows(), examples, tmp_path / "cache").kept is None
     assert "1 GB free" in caplog.text and not list(tmp_path.iterdir())
 
@@ -98,13 +97,13 @@ def stream():
 
 
 def test_it_survives_sigterm_changes_no_result_and_ends_with_its_task(tmp_path):
-    tiny.trainer(tiny.adapted(), tmp_path / "memory").train_stream(stream())
+    tiny.trainer(tiny.adapted(augment=False), tmp_path / "memory").train_stream(stream())
     run = tmp_path / "disk"
     with pytest.raises(TrainingInterruptedError, match=re.escape(f"{run / 'feature_cache'} holds features")):
-        tiny.trainer(tiny.adapted(), run, [Stop(signal.SIGTERM, 4)], **ON_DISK).train_stream(stream())
+        tiny.trainer(tiny.adapted(augment=False), run, [Stop(signal.SIGTERM, 4)], **ON_DISK).train_stream(stream())
     assert [path.parent.name for path in run.glob("feature_cache/*/*")] == [stream()[1].train.fingerprint]
 
-    model, sizes = tiny.adapted(), []
+    model, sizes = tiny.adapted(augment=False), []
     model.layers[0].register_forward_hook(lambda module, args, out: sizes.append(len(out)))
     tiny.trainer(model, run, resume=True, **ON_DISK).train_stream(stream())
     assert sizes == [1, 16]  # of 48 images

@@ -26,7 +26,9 @@ class Watch(ContinualCallback):
 
 
 def train(folder, method="nhlora", tasks=2, **options):
-    model, watch = tiny.adapted(method=method, r_min=4, **tiny.BY_LAYOUT, **options), Watch()
+    """Under the paper's planner, which has every term of the loss. The method `default` has the default planner."""
+    planner = {} if method == "default" else {"method": method, "train_tasks": "all", "r_min": 4}
+    model, watch = tiny.adapted(**planner | tiny.BY_LAYOUT | options), Watch()
     trainer = tiny.trainer(model, folder, [watch], weight_decay=0.1)
     trainer.train_stream(tiny.stream()[:tasks])
     return trainer, watch
@@ -34,7 +36,7 @@ def train(folder, method="nhlora", tasks=2, **options):
 
 @pytest.fixture(scope="module")
 def references(tmp_path_factory):
-    return {method: train(tmp_path_factory.mktemp(method), method) for method in ("nhlora", "nhlora_paper")}
+    return {method: train(tmp_path_factory.mktemp(method), method) for method in ("default", "nhlora", "nhlora_paper")}
 
 
 @pytest.mark.parametrize(
@@ -55,10 +57,11 @@ def test_another_retention_changes_training_and_stores_nothing_more(references, 
     assert tiny.tensors(trainer.model).keys() == tiny.tensors(plain.model).keys()
 
 
-def test_two_runs_of_one_config_are_equal(references, tmp_path):
-    trainer, watch = train(tmp_path)
-    assert not tiny.differing(watch.end, references["nhlora"][1].end)
-    assert not tiny.differing(tiny.tensors(trainer.model), tiny.tensors(references["nhlora"][0].model))
+@pytest.mark.parametrize("method", ["default", "nhlora"])
+def test_two_runs_of_one_config_are_equal(references, tmp_path, method):
+    trainer, watch = train(tmp_path, method)
+    assert not tiny.differing(watch.end, references[method][1].end)
+    assert not tiny.differing(tiny.tensors(trainer.model), tiny.tensors(references[method][0].model))
 
 
 def test_every_loss_is_logged_by_name(references):
@@ -66,7 +69,7 @@ def test_every_loss_is_logged_by_name(references):
     assert all(logged[f"loss_{term}"] > 0 for term in TERMS)
 
 
-@pytest.mark.parametrize("method", ["nhlora", "nhlora_paper"])
+@pytest.mark.parametrize("method", ["default", "nhlora", "nhlora_paper"])
 def test_the_backbone_and_frozen_slots_stay_bit_identical(references, method):
     trainer, watch = references[method]
     moved = tiny.differing(watch.start, watch.end)
@@ -108,7 +111,7 @@ def test_a_masked_rank_stays_bit_identical_and_is_dropped(tmp_path):
             layer = Adapter(model).banks[0].layers[0]
             seen.append(torch.cat([layer.slot_A[0], layer.slot_B[0].T], dim=1).detach().clone())
 
-    model = tiny.adapted()
+    model = tiny.adapted(train_tasks="all")
     tiny.trainer(model, tmp_path, [Mask()], weight_decay=0.1).train_task(tiny.stream()[0])
     assert torch.equal(seen[1][0], seen[-1][0]) and not torch.equal(seen[1][1], seen[-1][1])
     assert Adapter(model).config.slot_ranks == {"1": [1], "2": [2]}
@@ -131,11 +134,11 @@ SWITCHES = {
 
 
 @pytest.fixture(scope="module")
-def default_logits(tmp_path_factory):
+def unswitched_logits(tmp_path_factory):
     return tiny.logits(train(tmp_path_factory.mktemp("default"), tasks=3)[0].model)
 
 
 @pytest.mark.parametrize("switch", SWITCHES)
-def test_each_switch_changes_the_result(default_logits, tmp_path, switch):
+def test_each_switch_changes_the_result(unswitched_logits, tmp_path, switch):
     trainer, _ = train(tmp_path, tasks=3, **{switch: SWITCHES[switch]})
-    assert not torch.allclose(tiny.logits(trainer.model), default_logits, atol=1e-5, rtol=0)
+    assert not torch.allclose(tiny.logits(trainer.model), unswitched_logits, atol=1e-5, rtol=0)

@@ -12,8 +12,10 @@ READS_VALUES = {"item", "tolist", "cpu", "numpy", "nonzero", "unique", "__bool__
 
 
 def later_task(run, **options):
+    """It moves old classes, so it has a teacher. Without augmentation, the frozen blocks' output may be cached."""
     model = Classifier.load(run / "task-002").model
-    lesson = begin_task(model, tiny.task(tiny.names("green")), tiny.processor(), **options)
+    model.peft_config["default"].augment = False
+    lesson = begin_task(model, tiny.task(tiny.STREAM[2]), tiny.processor(), **options)
     return model, lesson, default_collate([lesson.dataset[index] for index in range(0, 48, 5)])
 
 

@@ -76,8 +76,9 @@ def test_two_trainers_are_two_tasks_whatever_the_labels_numbers(base, tmp_path, 
 
 
 def test_it_learns_what_continual_trainer_learns(tmp_path):
-    """With one batch an epoch, the order of the images cannot matter."""
-    ours, theirs, same = tiny.adapted(), tiny.adapted(), {"per_device_train_batch_size": 48, "optim": "sgd"}
+    """With one batch an epoch, the order of the images cannot matter, unless it seeds their augmentation."""
+    ours, theirs = tiny.adapted(augment=False), tiny.adapted(augment=False)
+    same = {"per_device_train_batch_size": 48, "optim": "sgd"}
     same |= {
         "learning_rate": 0.01,
         "lr_scheduler_type": "constant",
@@ -107,8 +108,9 @@ class AtTheEnd(TrainerCallback):
 
 def test_the_best_epoch_is_the_one_that_is_consolidated(tmp_path):
     best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
-    seen, test = AtTheEnd(), data(FIRST, 5, "test")
-    trainer = stock(tiny.adapted(), tmp_path, data(FIRST), test, callbacks=[seen], **EACH_EPOCH, **best)
+    alike = tiny.names("red", 2)  # so that the loss has room to fall
+    seen, test = AtTheEnd(), data(alike, 5, "test")
+    trainer = stock(tiny.adapted(), tmp_path, data(alike), test, callbacks=[seen], **EACH_EPOCH, **best)
     trainer.train()
     scores = [entry for entry in trainer.state.log_history if "eval_loss" in entry]
     assert scores[0]["eval_loss"] > scores[1]["eval_loss"] and scores[1]["eval_accuracy"] == 1

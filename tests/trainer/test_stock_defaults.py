@@ -9,8 +9,8 @@ import torch
 from transformers import BitImageProcessorPil, Trainer, TrainerCallback, TrainingArguments, ViTModel
 
 from nhlora_hf import Classifier, NHLoraCallback, NHLoraError, begin_task, end_task
-from nhlora_hf.learning.recipe import hard_schedule
-from nhlora_hf.trainer.schedule import replacements
+from nhlora_hf.learning.training_items import hard_schedule
+from nhlora_hf.trainer.stock import replacements
 from tests.support import tiny
 
 CLASSES = ["blue 0", "red 0"]
@@ -66,7 +66,7 @@ def test_plain_images_and_untouched_arguments_give_learns_rate_and_preprocessing
     trainer.add_callback(Rates())
     trainer.train()
     trainer.save_model()
-    assert 2e-3 in rates and "learning_rate=0.002" in caplog.text and trainer.args.learning_rate == 5e-5
+    assert 1e-3 in rates and "learning_rate=0.001" in caplog.text and trainer.args.learning_rate == 5e-5
     learnt = Classifier.create(cropping_base)
     learnt.learn(photos(2), tmp_path / "learnt", **tiny.TRAINING)
     loaded = Classifier.load(tmp_path / "v1")

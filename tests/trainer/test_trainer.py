@@ -53,7 +53,7 @@ def test_routing_is_logged_and_differs_between_domains(run):
 def test_nothing_stored_but_the_index_grows_with_the_number_of_images(tmp_path):
     shapes = []
     for count in (12, 37):
-        model = tiny.adapted(rank_weight=0.0)
+        model = tiny.adapted()
         tiny.trainer(model, tmp_path / str(count)).train_task(tiny.task(tiny.names("red"), count))
         stored = Adapter(model).state.tensors | tiny.tensors(model)
         assert sum(t.nbytes for key, t in stored.items() if key.startswith("index.")) <= 32 * 4 * count
@@ -76,7 +76,7 @@ def test_training_images_do_not_outlive_their_task(tmp_path, cache):
 def test_the_prefix_runs_once_an_image_and_the_cache_changes_no_result(tmp_path):
     logits, seen = {}, {}
     for budget in (0, 1):
-        model, sizes = tiny.adapted(), []
+        model, sizes = tiny.adapted(augment=False), []
         model.layers[0].register_forward_hook(lambda module, args, out, sizes=sizes: sizes.append(len(out)))
         tasks = [tiny.task(classes, tested=0) for classes in tiny.STREAM[:2]]
         tiny.trainer(model, tmp_path / str(budget), prefix_cache_gb=budget).train_stream(tasks)

@@ -61,7 +61,7 @@ def test_a_lone_image_reads_only_its_slots_and_gets_the_same_logits(monkeypatch,
 
 
 def test_a_full_bank_is_gathered_for_many_tokens_and_not_for_one():
-    config = tiny.NHLoraConfig(**tiny.OPTIONS, slot_ranks={"1": [6] * 8, "2": [6] * 2})
+    config = tiny.NHLoraConfig(**tiny.PAPER_OPTIONS, slot_ranks={"1": [6] * 8, "2": [6] * 2})
     banks = Adapter(tiny.get_peft_model(tiny.backbone(), config)).banks
     full, small = (bank.routes.mix(torch.randn(3, 17, 32)) for bank in banks)
     assert full.columns_to_gather(197).shape == (3, 2 + 6 + 6)

@@ -18,7 +18,7 @@ RANKS = {"1": [3, 0, 2, 5], "2": [1, 4]}
 def crowded(base, method="nhlora", seed=0):
     """An adapter with several slots and random values everywhere."""
     classes = {"classes": ["a", "b", "c"], "class_ids": [0, 1, 2], "slot_ranks": RANKS, "router_temperature": 0.5}
-    config = tiny.NHLoraConfig(**tiny.NHLoraConfig.preset(method).options() | tiny.OPTIONS | classes)
+    config = tiny.NHLoraConfig(**tiny.NHLoraConfig.preset(method).options() | tiny.PAPER_OPTIONS | classes)
     model = tiny.get_peft_model(copy.deepcopy(base), config).eval()
     torch.manual_seed(seed)
     for key, tensor in Adapter(model).tensors().items():

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 from nhlora_hf.bench.heads import ClassMeans, TokenHead, TrainedTask
 from nhlora_hf.bench.method import Inputs, Method
-from nhlora_hf.errors import require
-from nhlora_hf.fields import check_range
+from nhlora_hf.errors import check_range, require
 from nhlora_hf.tuner.layer import fresh_down
 
 ROLES = "qv"

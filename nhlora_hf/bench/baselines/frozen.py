@@ -13,20 +13,17 @@ from nhlora_hf.bench.heads import ClassMeans, TokenHead, TrainedTask, extend, me
 from nhlora_hf.bench.method import Inputs, Method
 from nhlora_hf.data.streams import Task
 from nhlora_hf.devices import off_mps, solve_positive_definite
-from nhlora_hf.fields import check_range
-from nhlora_hf.learning.interface import TaskSettings, TaskState
-
-# SimpleCIL (Zhou et al., 2023): the cosine to class means of the frozen backbone's features.
+from nhlora_hf.errors import check_range
+from nhlora_hf.learning.open_task import OpenTask, TaskSettings
 
 
 class SimpleCIL(Method):
+    """SimpleCIL (Zhou et al., 2023): the cosine to class means of the frozen backbone's features."""
+
     drifts = False
 
     def make_head(self) -> TokenHead:
         return ClassMeans(self.width)
-
-
-# Logistic regression on the frozen features of every image so far. It keeps them all, so it is not rehearsal-free.
 
 
 logger = logging.getLogger(__name__)
@@ -64,13 +61,15 @@ class LogisticHead(TokenHead):
 
 
 class LinearProbe(Method):
+    """Logistic regression on the frozen features of every image so far. It keeps them, so is not rehearsal-free."""
+
     drifts = False
     head: Any
 
     def make_head(self) -> TokenHead:
         return LogisticHead(self.width)
 
-    def begin_task(self, task: Task, settings: TaskSettings) -> TaskState:
+    def begin_task(self, task: Task, settings: TaskSettings) -> OpenTask:
         if self.head is not None and not self.log:
             logger.warning("linear_probe is not rehearsal-free: it keeps the features of every image")
         return super().begin_task(task, settings)
@@ -81,9 +80,6 @@ class LinearProbe(Method):
     def take_shape(self, log: list[Any], tensors: dict[str, Tensor]) -> None:
         if self.head is not None:
             extend(self.head.memory, "tokens rows", len(tensors.get("head.memory.rows", ())))
-
-
-# RanPAC (McDonnell et al., 2023): an adapter for task 1 only, then ridge regression on random features.
 
 
 RIDGES = [10.0**power for power in range(-8, 9)]
@@ -153,6 +149,8 @@ class Bottleneck(nn.Module):
 
 
 class RanPAC(Method):
+    """RanPAC (McDonnell et al., 2023): an adapter for task 1 only, then ridge regression on random features."""
+
     @dataclass
     class Options(Method.Options):
         adapter_width: int = 64

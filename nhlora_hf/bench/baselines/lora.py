@@ -17,14 +17,12 @@ from nhlora_hf.bench.method import Inputs, Method
 from nhlora_hf.bench.method_task import MethodTask, admit_task, task_head, unfreeze
 from nhlora_hf.data.streams import Task
 from nhlora_hf.distributed import sum_over_processes
-from nhlora_hf.fields import check_range
+from nhlora_hf.errors import check_range
 from nhlora_hf.learning.feature_cache import FeatureCache
-from nhlora_hf.learning.interface import TaskSettings
 from nhlora_hf.learning.losses import distillation
+from nhlora_hf.learning.open_task import TaskSettings
 from nhlora_hf.learning.training_items import hidden_states
 from nhlora_hf.tuner.config import ROLES
-
-# Stock PEFT LoRA, trained task after task with nothing against forgetting: the floor.
 
 
 def reset_lora(backbone: Backbone, blocks: list[int], r: int) -> None:
@@ -48,6 +46,8 @@ def _lora_layers(backbone: Backbone) -> list[Any]:
 
 
 class Lora(Method):
+    """Stock PEFT LoRA, trained task after task with nothing against forgetting: the floor."""
+
     @dataclass
     class Options(Method.Options):
         r: int = 12
@@ -68,10 +68,9 @@ class Lora(Method):
         return self.options.r * len(self.layers)
 
 
-# Elastic weight consolidation (Kirkpatrick et al., 2017): a LoRA weight is held by its Fisher information.
-
-
 class EWC(Lora):
+    """Elastic weight consolidation (Kirkpatrick et al., 2017): a LoRA weight is held by its Fisher information."""
+
     @dataclass
     class Options(Lora.Options):
         strength: float = 1000.0
@@ -111,9 +110,6 @@ class EWC(Lora):
         super().end_task(current, entry)
 
 
-# `AllClasses`: LoRA with a cosine head that trains over every class so far, for methods that revisit the old ones.
-
-
 class AllRows(TokenHead):
     """The rows as the last task left them."""
 
@@ -132,6 +128,8 @@ class AllClassesTask(MethodTask):
 
 
 class AllClasses(Method):
+    """LoRA with a cosine head that trains over every class so far, for methods that revisit the old ones."""
+
     Options = Lora.Options
     training_defaults: ClassVar[dict[str, Any]] = Lora.training_defaults
 
@@ -176,10 +174,9 @@ class AllClasses(Method):
         super().end_task(current, entry)
 
 
-# Learning without Forgetting (Li and Hoiem, 2016): on the new images, the old classes' logits must stay put.
-
-
 class LwF(AllClasses):
+    """Learning without Forgetting (Li and Hoiem, 2016): on the new images, the old classes' logits must stay put."""
+
     @dataclass
     class Options(Lora.Options):
         kd_weight: float = 1.0

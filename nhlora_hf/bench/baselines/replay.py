@@ -21,11 +21,10 @@ from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.preprocessing import preprocess
 from nhlora_hf.data.streams import Task
 from nhlora_hf.distributed import rank, world_size
-from nhlora_hf.errors import require
-from nhlora_hf.fields import check_range
+from nhlora_hf.errors import check_range, require
 from nhlora_hf.learning.feature_cache import FeatureCache
-from nhlora_hf.learning.interface import TaskSettings, TaskState
 from nhlora_hf.learning.losses import distillation
+from nhlora_hf.learning.open_task import OpenTask, TaskSettings
 
 MAX_BUFFER = 20_000
 logger = logging.getLogger(__name__)
@@ -56,7 +55,7 @@ class _Kept(Examples):
 class Replay:
     """A method's kept images during one task. They change only when it ends, so their hidden states can be cached."""
 
-    def __init__(self, method: Method, current: TaskState, settings: TaskSettings) -> None:
+    def __init__(self, method: Method, current: OpenTask, settings: TaskSettings) -> None:
         self.method, self.store, self.settings = method, method.replay, settings
         self.task_cache, self.task_rows = current.cache, current.rows.cpu()[current.cache.labels]
         self.scale = _Scale(*(preprocess(settings.processor, Image.new("RGB", (8, 8), c)) for c in ("black", "white")))
@@ -148,10 +147,9 @@ def check_capacity(method: Method, task_classes: list[str]) -> None:
             logger.warning("this method is not rehearsal-free: it keeps up to %d images of each class", per_class)
 
 
-# Experience replay (Chaudhry et al., 2019): each batch is joined by as many kept images. Not rehearsal-free.
-
-
 class ER(AllClasses):
+    """Experience replay (Chaudhry et al., 2019): each batch is joined by as many kept images. Not rehearsal-free."""
+
     @dataclass
     class Options(Lora.Options):
         buffer_size: int = 200
@@ -182,11 +180,6 @@ class ER(AllClasses):
         super().end_task(current, entry)
 
 
-# DER++ (Buzzega et al., 2020): kept images must keep their labels, and the logits that they were stored with.
-#
-# It is not rehearsal-free.
-
-
 def logit_error(logits: Tensor, stored: Tensor, classes: Tensor) -> Tensor:
     """The mean squared error. Image i has logits for only the first `classes[i]`, which are all that there were."""
     had = torch.arange(stored.shape[1], device=stored.device) < classes[:, None]
@@ -194,6 +187,11 @@ def logit_error(logits: Tensor, stored: Tensor, classes: Tensor) -> Tensor:
 
 
 class DERPP(AllClasses):
+    """DER++ (Buzzega et al., 2020): kept images must keep their labels, and the logits that they were stored with.
+
+    It is not rehearsal-free.
+    """
+
     @dataclass
     class Options(Lora.Options):
         buffer_size: int = 200
@@ -242,11 +240,6 @@ class DERPP(AllClasses):
         super().end_task(current, entry)
 
 
-# iCaRL (Rebuffi et al., 2017): exemplars by herding, distillation, and the nearest mean of exemplars.
-#
-# It is not rehearsal-free.
-
-
 def herd(features: Tensor, count: int) -> Tensor:
     """Up to `count` rows of `features`. Each is the one that brings the mean of those chosen nearest to that of all."""
     mean, total = features.mean(dim=0), torch.zeros_like(features[0])
@@ -269,6 +262,11 @@ class ExemplarMeans(TokenHead):
 
 
 class ICaRL(AllClasses):
+    """iCaRL (Rebuffi et al., 2017): exemplars by herding, distillation, and the nearest mean of exemplars.
+
+    It is not rehearsal-free.
+    """
+
     @dataclass
     class Options(Lora.Options):
         buffer_size: int = 200

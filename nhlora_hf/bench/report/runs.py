@@ -8,8 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NotRequired, TypedDict
 
-from nhlora_hf.errors import require, shortlist
-from nhlora_hf.fields import matches
+from nhlora_hf.errors import matches, require, shortlist
 from nhlora_hf.results import RESULTS_NAME, RESULTS_VERSION, SECOND_HEAD, TASK_IL, pooled_accuracies, summarise
 from nhlora_hf.storage.folder import MAX_JSON_BYTES, read_json
 

@@ -1,12 +1,18 @@
-"""The report's tables, and their Markdown, CSV and LaTeX. Names stay text in each."""
+"""The report's tables as Markdown, CSV, LaTeX and one HTML page. Names stay text in each."""
 
+import base64
 import csv
+import hashlib
 import io
 import re
+from pathlib import Path
 from statistics import fmean
 
-from nhlora_hf.bench.report.grouping import Protocol, Row
-from nhlora_hf.bench.report.summary import standing
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from nhlora_hf.bench.report import grouping, plots
+from nhlora_hf.bench.report.grouping import Protocol, Row, standing
+from nhlora_hf.storage.delivery import atomic_write
 from nhlora_hf.text import as_text, printable
 
 Table = list[list[str]]
@@ -49,6 +55,8 @@ LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "*": "{*}",
     "±": r"$\pm$",
 }
+
+PAGE_NAME = "report.html"
 
 
 def cell(row: Row, key: str) -> str:
@@ -137,3 +145,31 @@ def comma_separated(protocols: list[Protocol]) -> str:
             names = "; ".join(text(run.name) for run in row.runs)
             writer.writerow([text(protocol.name), text(row.name), len(row.runs), *figures, names])
     return file.getvalue()
+
+
+def write_report(protocols: list[Protocol], folder: Path) -> Path:
+    loader = PackageLoader("nhlora_hf.bench.report", ".")
+    environment = Environment(
+        loader=loader, undefined=StrictUndefined, autoescape=True, finalize=printable, trim_blocks=True
+    )
+    environment.filters["embedded"] = lambda svg: f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
+    script = environment.get_template("page.js").render()  # as the page includes it
+    page = environment.get_template("page.html.jinja").render(
+        protocols=[protocol.ranked() for protocol in protocols],
+        plots=plots,
+        grouping=grouping,
+        cell=cell,
+        titled_tables=titled_tables,
+        mean_matrix=mean_matrix,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+    files = {
+        PAGE_NAME: page,
+        "tables.md": markdown(protocols),
+        "tables.csv": "\ufeff" + comma_separated(protocols),  # the mark tells spreadsheets that it is UTF-8
+        "tables.tex": latex(protocols),
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, text in files.items():
+        atomic_write(folder / name, text)
+    return folder / PAGE_NAME

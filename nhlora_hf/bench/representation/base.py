@@ -11,28 +11,55 @@ from functools import partial
 from typing import Any, ClassVar
 
 import torch
+from peft import get_peft_model
 from torch import Tensor, nn
 
 from nhlora_hf.bench.baselines.lora import lora_weights, reset_lora
 from nhlora_hf.bench.method import Method
 from nhlora_hf.bench.method_task import MethodTask, admit_task, unfreeze
-from nhlora_hf.bench.representation import hosting, moco, self_supervision
-from nhlora_hf.bench.representation.self_supervision import per_view
+from nhlora_hf.bench.representation import losses
+from nhlora_hf.bench.representation.losses import per_view
 from nhlora_hf.bench.representation.views import Views
 from nhlora_hf.data.streams import Task
-from nhlora_hf.errors import require
-from nhlora_hf.fields import check_range
+from nhlora_hf.errors import check_range, require
 from nhlora_hf.learning import steps as nhlora_steps
-from nhlora_hf.learning.interface import Rate, TaskSettings
 from nhlora_hf.learning.losses import gather
 from nhlora_hf.learning.nhlora import NHLora
 from nhlora_hf.learning.objective import RATES, NHLoraTask
+from nhlora_hf.learning.open_task import Rate, TaskSettings
+from nhlora_hf.storage.method_format import STATE_PREFIX
+from nhlora_hf.tuner.config import NHLoraConfig
+from nhlora_hf.tuner.layer import HeadLayer
+from nhlora_hf.tuner.state import ContinualState, StateSource
 
 # The heads start at random, and the adapters at a good backbone. The dot keeps `nhlora_parts` from matching.
 VIEW_RATES = {"memory.": Rate(5.0), ".lora_": Rate(1.0, decays=True), "columns.": Rate(1.0)} | RATES
 
 
-@dataclass(kw_only=True)
+def fresh_adapter(base: Any, layers: list[int]) -> NHLora:
+    """For `adapters: nhlora`: an adapter that knows no class, and is kept among the method's saved tensors."""
+    if not isinstance(getattr(base, "classifier", None), HeadLayer):
+        get_peft_model(base, NHLoraConfig(layers_to_transform=layers, prefix_features=False, train_tasks="all"))
+    adapter = NHLora(base)
+    adapter.rebuild(dataclasses.replace(adapter.config, slot_ranks={str(index): [] for index in layers}, task_index=0))
+    return adapter
+
+
+def take_shape(adapter: NHLora, log: list[Any], tensors: dict[str, Tensor]) -> None:
+    ranks = {str(slots["block"]): slots["ranks"] for slots in log[-1]["slots"]}
+    ranks = {block: ranks.get(block, []) for block in adapter.config.slot_ranks}
+    adapter.rebuild(dataclasses.replace(adapter.config, slot_ranks=ranks))
+    adapter.config.task_index, adapter.config.fingerprint = len(log), log[-1]["fingerprint"]
+    state = {key.removeprefix(STATE_PREFIX): t.clone() for key, t in tensors.items() if key.startswith(STATE_PREFIX)}
+    adapter.config.state_source = StateSource(ContinualState(state, log))
+
+
+def buffers_and_state(adapter: NHLora) -> dict[str, Tensor]:
+    routing = {f"base.{name}": value for name, value in adapter.model.named_buffers() if ".router." in name}
+    return routing | {STATE_PREFIX + key: value for key, value in adapter.state.tensors.items()}
+
+
+@dataclass(kw_only=True, repr=False)
 class ViewTask(MethodTask):
     seed: int
     views: Views
@@ -69,11 +96,11 @@ class ViewMethod(Method):
 
     def make_heads(self) -> dict[str, nn.Module]:
         """A `projector`, and any others."""
-        return self_supervision.make_heads(self.base_loss, self.width, self.options.projector_width)
+        return losses.make_heads(self.base_loss, self.width, self.options.projector_width)
 
     def build_adapters(self) -> None:
         if getattr(self.options, "adapters", "lora") == "nhlora":
-            self.nhlora = hosting.fresh_adapter(self.base, self.layers)
+            self.nhlora = fresh_adapter(self.base, self.layers)
         else:
             reset_lora(self.backbone, self.layers, self.options.r)
 
@@ -91,7 +118,7 @@ class ViewMethod(Method):
         """After each step that moved the weights."""
         current.step_state["steps"] += 1
         for name, value in current.average.items():
-            value.lerp_(self.get_parameter(name), 1 - self_supervision.MOMENTUM)
+            value.lerp_(self.get_parameter(name), 1 - losses.MOMENTUM)
 
     def view_losses(self, current: ViewTask, model: Any, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         """Weighted terms. The batch's `pixel_values` are what `Views` gave."""
@@ -102,7 +129,7 @@ class ViewMethod(Method):
         targets = self._averaged(current.average, hidden) if current.average else None
         queue = current.step_state.get("queue")
         with self.exact():
-            return {self.base_loss: self_supervision.loss(self.base_loss, self.memory, projected, targets, queue)}
+            return {self.base_loss: losses.self_supervised_loss(self.base_loss, self.memory, projected, targets, queue)}
 
     def hidden_views(self, current: ViewTask, images: Tensor) -> Tensor:
         """[B, views, H, W, 3] -> the frozen blocks' output for each view, an image's views side by side."""
@@ -146,11 +173,11 @@ class ViewMethod(Method):
         return self.nhlora.active_rank if self.nhlora else self.options.r * len(self.layers)
 
     def tensors(self) -> dict[str, Tensor]:
-        return super().tensors() | (hosting.buffers_and_state(self.nhlora) if self.nhlora else {})
+        return super().tensors() | (buffers_and_state(self.nhlora) if self.nhlora else {})
 
     def take_shape(self, log: list[Any], tensors: dict[str, Tensor]) -> None:
         if self.nhlora and log:
-            hosting.take_shape(self.nhlora, log, tensors)
+            take_shape(self.nhlora, log, tensors)
             self.requires_grad_(False)
 
     def begin_task(self, task: Task, settings: TaskSettings) -> ViewTask:
@@ -165,14 +192,14 @@ class ViewMethod(Method):
             current.planned = nhlora_steps.begin_task(self.nhlora, Task(task.train, unlabeled=True), settings)
             current.objective, current.optimizer_hooks = current.planned.objective, current.planned.optimizer_hooks
         unfreeze(current, [*self.trainable(), *(w for head in self.heads_to_train() for w in head.parameters())])
-        for name, weight in self.named_parameters() if self.base_loss in self_supervision.AVERAGED else []:
+        for name, weight in self.named_parameters() if self.base_loss in losses.AVERAGED else []:
             if weight.requires_grad and name.startswith(("base.", "memory.projector.")):
                 current.average[name] = weight.detach().clone()
         current.rates = VIEW_RATES
         current.step_state = {"steps": torch.tensor(0)} | {f"average.{n}": v for n, v in current.average.items()}
         if self.base_loss == "moco":
-            features = self_supervision.projection_width(self.base_loss, self.options.projector_width)
-            current.step_state["queue"] = moco.new_queue(len(current.cache), features).to(self.device)
+            features = losses.projection_width(self.base_loss, self.options.projector_width)
+            current.step_state["queue"] = losses.new_queue(len(current.cache), features).to(self.device)
 
         @torch.no_grad()
         def stepped(optimizer: torch.optim.Optimizer, *_: Any) -> None:

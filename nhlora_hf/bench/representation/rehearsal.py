@@ -1,4 +1,4 @@
-"""Representation methods that replay old images from a reservoir."""
+"""Representation methods that replay old images."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
@@ -6,24 +6,28 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from nhlora_hf.bench.baselines.replay import MAX_BUFFER
 from nhlora_hf.bench.representation.base import ViewMethod, ViewTask
+from nhlora_hf.bench.representation.losses import perceptron, supcon
 from nhlora_hf.bench.representation.views import picture
+from nhlora_hf.data.examples import Examples
+from nhlora_hf.data.preprocessing import as_rgb
 from nhlora_hf.data.streams import Task
 from nhlora_hf.distributed import rank, world_size
-from nhlora_hf.fields import check_range
-from nhlora_hf.learning.interface import TaskSettings
-from nhlora_hf.learning.losses import gather
-
-# A buffer in which every image ever offered is equally likely to be. All processes keep the same one.
-
+from nhlora_hf.errors import check_range
+from nhlora_hf.learning.feature_cache import FeatureCache, balanced_sample
+from nhlora_hf.learning.losses import gather, relation_distillation
+from nhlora_hf.learning.open_task import TaskSettings
+from nhlora_hf.learning.training_items import TrainingItems
 
 DRAW, OFFER, OTHER = range(3)
 
 
 class Reservoir:
+    """A buffer in which every image ever offered is equally likely to be. All processes keep the same one."""
+
     def __init__(self, store: dict[str, Tensor], capacity: int, seed: int, **blank: Tensor) -> None:
         """It lives in `store`. Each of `blank` has the shape of one part of an entry."""
         self.store, self.capacity, self.seed = store, capacity, seed
@@ -58,10 +62,9 @@ def open_reservoir(method: ViewMethod, current: ViewTask, **blank: Tensor) -> No
     current.step_state |= {f"replay.{name}": part for name, part in method.replay.items()}
 
 
-# DER (Buzzega et al., 2020) over SimSiam: a buffered view must keep the features that it had when it was stored.
-
-
 class DER(ViewMethod):
+    """DER (Buzzega et al., 2020) over SimSiam: a buffered view must keep the features that it was stored with."""
+
     @dataclass
     class Options(ViewMethod.Options):
         buffer_size: int = 256
@@ -92,9 +95,6 @@ class DER(ViewMethod):
         return terms | {"replay": self.options.alpha * shift / max(replayed.numel(), 1)}
 
 
-# LUMP (Madaan et al., 2022): the base loss on blends of the task's images with buffered ones.
-
-
 def blend(views: Tensor, partners: Tensor, share: float) -> Tensor:
     """[N, 2, ...]: both views of an image keep one `share`, beside one partner. Images past the last stay whole."""
     blended = views.float()
@@ -102,6 +102,8 @@ def blend(views: Tensor, partners: Tensor, share: float) -> Tensor:
 
 
 class LUMP(ViewMethod):
+    """LUMP (Madaan et al., 2022): the base loss on blends of the task's images with buffered ones."""
+
     @dataclass
     class Options(ViewMethod.Options):
         adapters: Literal["lora", "nhlora"] = "lora"
@@ -133,3 +135,68 @@ class LUMP(ViewMethod):
             views = blend(views, partners, buffer.chance().beta(alpha, alpha))
         buffer.offer(images=images[:, 2], second_views=images[:, 1])
         return super().view_losses(current, model, {"pixel_values": views})
+
+
+class Co2L(ViewMethod):
+    """Co2L (Cha et al., 2021): supervised contrast in which old images are no anchors, and relation distillation."""
+
+    @dataclass
+    class Options(ViewMethod.Options):
+        adapters: Literal["lora", "nhlora"] = "lora"
+        projector_width: int = 512
+        buffer_size: int = 200
+        temperature: float = 0.5
+        asymmetric: bool = True
+        distillation_weight: float = 1.0
+
+        def __post_init__(self) -> None:
+            super().__post_init__()
+            check_range(self, "buffer_size", 0, MAX_BUFFER)
+            check_range(self, "temperature", 1e-3)
+            check_range(self, "distillation_weight", 0)
+
+    training_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 7e-4}
+
+    def make_heads(self) -> dict[str, nn.Module]:
+        wide = self.options.projector_width
+        return {"projector": perceptron(self.width, wide, wide // 4, norm=False)}
+
+    def keeps_images(self) -> int:
+        return self.options.buffer_size
+
+    def distils(self) -> bool:
+        return bool(self.log and self.options.distillation_weight)
+
+    def begin_task(self, task: Task, settings: TaskSettings) -> ViewTask:
+        current = super().begin_task(task, settings)
+        if self.replay:
+            labels = [self.classes[row] for row in self.replay["rows"].tolist()]
+            old = Examples(list(map(picture, self.replay["images"])), list(range(len(labels))), labels, self.classes)
+            joined = FeatureCache(self, Examples.joined([task.train, old]), settings.processor, settings.batch_size, 0)
+            current.dataset = TrainingItems(joined, current.views)
+        return current
+
+    def view_losses(self, current: ViewTask, model: Any, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        options, hidden = self.options, self.hidden_views(current, batch["pixel_values"][:, :2])
+        tokens = self.view_tokens(current, model, hidden)
+        frozen = self.taught(current, hidden) if self.distils() else None
+        anchors = (gather(batch["indices"]) < len(current.cache)) | (not options.asymmetric)
+        with self.exact():
+            projected = self.project(tokens)
+            terms = {"contrast": supcon(projected, gather(batch["labels"]), anchors, options.temperature)}
+            if frozen is not None:
+                relations = relation_distillation(projected.flatten(0, 1), frozen.flatten(0, 1))
+                terms["distillation"] = options.distillation_weight * relations
+        return terms
+
+    def end_task(self, current: ViewTask, entry: dict[str, Any]) -> None:
+        """After t tasks the last has a t-th of the buffer, and any room that the others leave."""
+        replay, size, earlier = self.replay, self.options.buffer_size, len(self.log)
+        if size:
+            kept = balanced_sample(replay["rows"], size * earlier // (earlier + 1)) if replay else torch.arange(0)
+            chosen = current.cache.balanced_sample(size - len(kept))
+            pictures = (as_rgb(current.cache.processor, current.task.train.image(index)) for index in chosen.tolist())
+            images = torch.stack(list(map(current.views.whole, pictures)))
+            for name, part in [("images", images), ("rows", current.rows.cpu()[current.cache.labels[chosen]])]:
+                replay[name] = torch.cat([replay.get(name, part)[kept], part])
+        super().end_task(current, entry)

@@ -17,10 +17,18 @@ from pathlib import Path
 from nhlora_hf.data.columns import SpooledColumn
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.lazy import datasets
-from nhlora_hf.data.readers.checks import LeftOut, rows_by_split, split_examples, usable_rows
 from nhlora_hf.data.readers.choosing import FOLDER_FORMATS, read_folder, read_named_file
 from nhlora_hf.data.readers.label_files import READERS
-from nhlora_hf.data.readers.rows import AmbiguousError, Choice, Layout, Rule
+from nhlora_hf.data.readers.rows import (
+    AmbiguousError,
+    Choice,
+    Layout,
+    LeftOut,
+    Rule,
+    rows_by_split,
+    split_examples,
+    usable_rows,
+)
 from nhlora_hf.data.readers.tables import TABLE_FORMATS, Tables, read_tables
 from nhlora_hf.data.splits import LoadOptions, NoLabelsError
 from nhlora_hf.data.tree import File, Folder, open_path

@@ -18,7 +18,7 @@ from nhlora_hf.learning import lowrank
 from nhlora_hf.learning.combine.classes import connected
 from nhlora_hf.learning.combine.lineage import Lineage
 from nhlora_hf.learning.combine.sources import Source
-from nhlora_hf.learning.input_statistics import InputStatistics, floored, novelty
+from nhlora_hf.learning.state import InputStatistics, floored, novelty
 from nhlora_hf.tuner.bank import BankValues, LowRank
 from nhlora_hf.tuner.config import NHLoraConfig
 

@@ -5,7 +5,8 @@ of the old classes that training would move while too few of their images are at
 
 Training makes better features, but leaves the stored statistics of old classes out of date, and only a broad task
 shows how to correct them. So the adapters train hard where there is no conflict, gently on a broad task, and otherwise
-not at all. Any task whose classes are confused also gets a query slot, which moves no old feature.
+not at all. Any task whose classes are confused also gets a query slot and augmented views for the head's
+covariance, which move no old feature.
 """
 
 from collections import Counter
@@ -22,11 +23,11 @@ from nhlora_hf.heads.queries import scored_rows
 from nhlora_hf.heads.statistics import ClassStatistics
 from nhlora_hf.learning.growth import BOOTSTRAP, EXPAND, FREEZE, OPEN, REUSE, Decision, trust
 from nhlora_hf.learning.plan import Plan, Planner, Sensed
-from nhlora_hf.learning.recipe import FULL_EPOCHS, hard_schedule
 from nhlora_hf.learning.rehearsal import training_size
+from nhlora_hf.learning.training_items import FULL_EPOCHS, hard_schedule
 from nhlora_hf.tuner.config import LAST_BLOCKS
 
-RENEWAL_VIEWS = 3  # times `training_views`, for a task that has all old images and so stands in for retraining
+RENEWAL_VIEWS = 3  # times the views, for a task that has all old images and so stands in for retraining
 
 
 @dataclass
@@ -67,9 +68,12 @@ class DefaultPlanner(Planner):
         plan = Plan(choice.reason, self._decisions(sensed, signals, choice, is_light))
         plan.figures = {"confused": signals.novelty, "distance": signals.distance}
         plan.renews = choice.trains and sensed.has_all_images and not signals.is_new_domain
-        plan.adds_query = self._adds_query(sensed, signals, plan.renews)
+        multiple = RENEWAL_VIEWS if plan.renews else 1
+        if self._needs_more_than_means(sensed, signals, plan.renews):
+            plan.adds_query = self.may_add_query()
+            plan.views = self.config.covariance_views * multiple
         if choice.trains and not choice.gently:
-            views = self.config.training_views * (RENEWAL_VIEWS if plan.renews else 1)
+            views = self.config.training_views * multiple
             epochs = FULL_EPOCHS if sensed.full_effort else self._epochs(views / training_size(sensed.task), is_light)
             plan.schedule = hard_schedule(epochs, pixels=sensed.cache.height * sensed.cache.width)
             plan.augments = True
@@ -178,8 +182,9 @@ class DefaultPlanner(Planner):
             )
         return decisions
 
-    def _adds_query(self, sensed: Sensed, signals: Signals, renews: bool) -> bool:
-        if sensed.veto or sensed.task.unlabeled or not self.may_add_query():
+    def _needs_more_than_means(self, sensed: Sensed, signals: Signals, renews: bool) -> bool:
+        """Whether the task gets a query slot and augmented views."""
+        if sensed.veto or sensed.task.unlabeled:
             return False
         # The slot must see enough of two classes to score them. A small top-up of known classes gives it none.
         new = sensed.summary.classes.statistics

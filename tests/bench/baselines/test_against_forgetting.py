@@ -40,7 +40,7 @@ def after(name, tasks, **options):
 
 
 def terms(method, lesson, indices):
-    return method.task_losses(lesson.state, method, default_collate([lesson.dataset[index] for index in indices]))
+    return method.task_losses(lesson, method, default_collate([lesson.dataset[index] for index in indices]))
 
 
 def pixels_of(images):
@@ -100,7 +100,7 @@ def test_er_keeps_whole_images_of_each_class_and_says_so(base, tmp_path, caplog)
 
 def test_the_reservoir_gives_every_image_the_same_chance():
     method = after("er", TASKS[:1], buffer_size=12)
-    replayed, counts = begin(method, TASKS[1]).state.replayed, torch.zeros(24)
+    replayed, counts = begin(method, TASKS[1]).replayed, torch.zeros(24)
     replayed.keep = lambda chosen: None
     for seed in range(400):
         object.__setattr__(replayed.settings, "seed", seed)

@@ -13,8 +13,8 @@ from transformers import Dinov2Model, TrainerCallback, ViTModel, get_scheduler
 
 from nhlora_hf import ContinualArguments, NHLoraError, begin_task
 from nhlora_hf.bench.baselines.cl_lora import importance
-from nhlora_hf.bench.baselines.coda_prompt import Components
 from nhlora_hf.bench.baselines.frozen import RIDGES, Bottleneck, RidgeHead, best_ridge
+from nhlora_hf.bench.baselines.prompts import Components
 from nhlora_hf.bench.heads import ClassMeans, TaskHead, TrainedTask
 from nhlora_hf.bench.method import Inputs
 from nhlora_hf.cli.grid import read_grid

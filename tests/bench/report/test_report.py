@@ -7,9 +7,8 @@ from html.parser import HTMLParser
 
 import pytest
 
-from nhlora_hf.bench.report.grouping import group
+from nhlora_hf.bench.report.grouping import differences, group, plotted, standing
 from nhlora_hf.bench.report.runs import read_runs
-from nhlora_hf.bench.report.summary import differences, plotted, standing
 from tests.review.test_browser import CHROMIUM, browser_page
 from tests.support import tiny
 from tests.support.processes import ROOT

@@ -89,11 +89,11 @@ def test_lump_takes_both_of_a_partners_views_from_one_entry(monkeypatch):
     model, seen = tiny.method("lump"), []
     opened, batch = open_task(model, tiny.task(tiny.names("red", 2), 3))
     shades = (10 * torch.arange(10, dtype=torch.uint8)).view(10, 1, 1, 1).expand(10, 16, 16, 3)
-    opened.state.buffer.offer(images=shades, second_views=shades)
+    opened.buffer.offer(images=shades, second_views=shades)
     monkeypatch.setattr(
         "nhlora_hf.bench.representation.rehearsal.blend", lambda *given: seen.append(given) or blend(*given)
     )
-    model.view_losses(opened.state, model, batch)
+    model.view_losses(opened, model, batch)
     ((_, partners, share),) = seen
     assert torch.equal(partners[:, 0], partners[:, 1]) and len(partners.unique()) == 6 and 0 < share < 1
 
@@ -101,13 +101,13 @@ def test_lump_takes_both_of_a_partners_views_from_one_entry(monkeypatch):
 def test_lump_with_a_share_of_one_is_its_base_loss(monkeypatch):
     model = tiny.method("lump")
     opened, batch = open_task(model, tiny.task(tiny.names("red", 2), 3))
-    model.view_losses(opened.state, model, batch)  # fills the buffer
-    plain = ViewMethod.view_losses(model, opened.state, model, batch)
-    assert model.view_losses(opened.state, model, batch)["simsiam"] != plain["simsiam"]
+    model.view_losses(opened, model, batch)  # fills the buffer
+    plain = ViewMethod.view_losses(model, opened, model, batch)
+    assert model.view_losses(opened, model, batch)["simsiam"] != plain["simsiam"]
     monkeypatch.setattr(
         "nhlora_hf.bench.representation.rehearsal.blend", lambda views, partners, _: blend(views, partners, 1.0)
     )
-    assert_close(model.view_losses(opened.state, model, batch), plain)
+    assert_close(model.view_losses(opened, model, batch), plain)
 
 
 def test_a_reservoir_keeps_early_and_late_images_alike():

@@ -4,7 +4,7 @@ import pytest
 from transformers import TrainerCallback
 
 from nhlora_hf.bench.representation.base import VIEW_RATES
-from nhlora_hf.learning.interface import Rate
+from nhlora_hf.learning.open_task import Rate
 from tests.support import tiny
 
 RATE = 1e-3

@@ -17,11 +17,10 @@ from nhlora_hf.learning.growth import BOOTSTRAP, EXPAND, FREEZE, OPEN, REUSE, De
 from nhlora_hf.learning.lowrank import effective_rank
 from nhlora_hf.learning.objective import training_head
 from nhlora_hf.learning.plan import Plan, Planner, Sensed
-from nhlora_hf.learning.planners.paper.network import Memory
-from nhlora_hf.learning.planners.paper.structure import LearntStructure, rank_share, sharing
-from nhlora_hf.learning.recipe import FULL_EPOCHS, hard_schedule
+from nhlora_hf.learning.planners.paper.network import LearntStructure, Memory, rank_share, sharing
 from nhlora_hf.learning.sensing import Sample
 from nhlora_hf.learning.state import LearningState
+from nhlora_hf.learning.training_items import FULL_EPOCHS, hard_schedule
 from nhlora_hf.tuner.adapter import Adapter
 from nhlora_hf.tuner.config import NHLoraConfig
 from nhlora_hf.tuner.layer import fresh_down

@@ -1,4 +1,4 @@
-"""`nhlora forget`, `nhlora diff` and `nhlora calibrate`."""
+"""The commands that read or change versions without training, from `inspect` to `combine`."""
 
 import argparse
 from pathlib import Path
@@ -6,13 +6,28 @@ from typing import Any
 
 from nhlora_hf.classifier.classifier import Classifier
 from nhlora_hf.cli.evaluate import READING
-from nhlora_hf.cli.output import percent, say, say_json, table, what_changed
+from nhlora_hf.cli.output import percent, say, say_json, show_inspection, table, what_changed
 from nhlora_hf.cli.parser import pairs
 from nhlora_hf.data.sources import list_images
 from nhlora_hf.errors import require, shortlist
 from nhlora_hf.storage.delivery import require_writable
+from nhlora_hf.tuner.adapter import Adapter
 
 MAX_ANSWERS = 50
+
+
+def inspect(options: argparse.Namespace) -> None:
+    found = Classifier.load(options.adapter, base_model=options.base_model).inspect()
+    (say_json if options.json else show_inspection)(found)
+
+
+def edit(options: argparse.Namespace) -> None:
+    require_writable(Path(options.output_dir))
+    rename, merge = pairs(options.rename, "--rename"), pairs(options.merge, "--merge")
+    classifier = Classifier.load(options.adapter, base_model=options.base_model)
+    classifier.edit(rename=rename, merge=merge, retire=options.retire)
+    classifier.save(options.output_dir)
+    say(f"saved {options.output_dir}: {len(classifier.classes)} classes")
 
 
 def forget(options: argparse.Namespace) -> None:
@@ -86,3 +101,17 @@ def show_diff(report: dict[str, Any], first: str, second: str) -> None:
             say(f"  {entry['path']}: {before}, now {after}")
         if len(changed) > MAX_ANSWERS:
             say(f"  and {len(changed) - MAX_ANSWERS} more, which --json lists")
+
+
+def combine(options: argparse.Namespace) -> None:
+    keys = ("parent", "images", "format", "image_column", "skip_unreadable", "base_model", "force")
+    given = {key: getattr(options, key) for key in keys}
+    classifier = Classifier.combine(options.adapters, options.output_dir, **given)
+    entry = Adapter(classifier.model).state.log[-1]
+    if entry["images"]:
+        say(f"followed the features' change on {entry['images']} images, and stored none")
+    elif options.images:
+        say("the images were not needed, as no slot was averaged")
+    gate = f"nhlora evaluate {options.output_dir} CHECKS --against {options.adapters[0]}"
+    say(f"no class was tested, as no image is kept. To test them: {gate}")
+    say(f"saved {options.output_dir}: {len(classifier.classes)} classes from {len(entry['combined'])} adapters")

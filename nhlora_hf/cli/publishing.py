@@ -1,4 +1,4 @@
-"""`nhlora export`: one ONNX model with its handler."""
+"""`nhlora export` and `nhlora push`."""
 
 import argparse
 from pathlib import Path
@@ -7,6 +7,7 @@ from nhlora_hf.classifier.classifier import Classifier
 from nhlora_hf.cli.output import percent, say
 from nhlora_hf.data.sources import list_images
 from nhlora_hf.errors import require
+from nhlora_hf.storage import publish
 from nhlora_hf.storage.delivery import require_writable
 
 
@@ -27,3 +28,22 @@ def export(options: argparse.Namespace) -> None:
         change = f"no probability moved by more than {percent(report['largest_change'])} points"
         say(f"agreement: {percent(report['agreement'])}% ({same}); {change}")
     say(f"exported {len(classifier.classes)} classes to {options.output_dir} ({report['bytes'] / 1e6:.1f} MB)")
+
+
+def push(options: argparse.Namespace) -> None:
+    tags = publish.push(
+        options.source,
+        options.repo,
+        private=not options.public,
+        license=options.license,
+        learnable=options.learnable,
+        force=options.force,
+    )
+    if publish.is_export(Path(options.source)):
+        say(f"published the export to {options.repo}")
+    elif tags:
+        say(f"published {', '.join(tags)} to {options.repo}")
+    else:
+        say(f"{options.repo} already has every task")
+    if tags and options.public and not options.learnable:
+        say("the continual state was left out, so the public copy can only predict; keep your folder to learn on")
