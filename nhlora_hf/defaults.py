@@ -12,3 +12,4 @@ CONFIG_NAME = "adapter_config.json"
 PROCESSOR_NAME = "preprocessor_config.json"
 STATE_NAME = "continual_state.safetensors"
 INFERENCE_FILES = (CONFIG_NAME, "adapter_model.safetensors", PROCESSOR_NAME)
+FINDINGS_LOGGER = "nhlora_hf.classifier.label_checks"  # the commands print its INFO messages

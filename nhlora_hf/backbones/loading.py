@@ -25,9 +25,9 @@ from nhlora_hf.locations import hub_failure, is_hub_id
 
 logger = logging.getLogger(__name__)
 
-HEADS = {"tiny": 3, "small": 6, "base": 12, "large": 16, "huge": 16}
-DEPTHS = {"tiny": 12, "small": 12, "base": 12, "large": 24, "huge": 32}
-RENAMES = {
+TIMM_HEADS = {"tiny": 3, "small": 6, "base": 12, "large": 16, "huge": 16}
+TIMM_DEPTHS = {"tiny": 12, "small": 12, "base": 12, "large": 24, "huge": 32}
+TIMM_RENAMES = {
     "cls_token": "embeddings.cls_token",
     "pos_embed": "embeddings.position_embeddings",
     "patch_embed.proj.": "embeddings.patch_embeddings.projection.",
@@ -52,7 +52,7 @@ def load_timm_vit(name: str, stored: dict[str, Any], checkpoint: dict[str, Tenso
         checkpoint: Its weights, under timm's names.
     """
     require_no_dropped_tokens(name, checkpoint.keys())
-    plain = re.fullmatch(rf"vit_({'|'.join(HEADS)})_patch\d+_\d+", str(stored["architecture"]))
+    plain = re.fullmatch(rf"vit_({'|'.join(TIMM_HEADS)})_patch\d+_\d+", str(stored["architecture"]))
     unsupported = f"{name} is timm's {stored['architecture']!r:.60}; only plain ViTs load, such as vit_base_patch16_224"
     if plain is None:
         raise NHLoraError(unsupported)
@@ -67,8 +67,8 @@ def load_timm_vit(name: str, stored: dict[str, Any], checkpoint: dict[str, Tenso
         width, _, _, patch = weights["embeddings.patch_embeddings.projection.weight"].shape
         config = ViTConfig(
             hidden_size=width,
-            num_hidden_layers=stored.get("model_args", {}).get("depth", DEPTHS[plain[1]]),
-            num_attention_heads=stored.get("model_args", {}).get("num_heads", HEADS[plain[1]]),
+            num_hidden_layers=stored.get("model_args", {}).get("depth", TIMM_DEPTHS[plain[1]]),
+            num_attention_heads=stored.get("model_args", {}).get("num_heads", TIMM_HEADS[plain[1]]),
             intermediate_size=len(weights["layers.0.mlp.fc1.weight"]),
             image_size=patch * round((weights["embeddings.position_embeddings"].shape[1] - 1) ** 0.5),
             patch_size=patch,
@@ -91,7 +91,7 @@ def _converted(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     converted: dict[str, Tensor] = {}
     for key, tensor in weights.items():
         key, tensor = re.sub(r"^norm\.", "layernorm.", key), tensor.float()
-        for old, new in RENAMES.items():
+        for old, new in TIMM_RENAMES.items():
             key = key.replace(old, new)
         if ".attn.qkv." in key:
             parts = zip("qkv", tensor.chunk(3), strict=True)

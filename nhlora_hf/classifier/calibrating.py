@@ -97,15 +97,15 @@ def _calibrate_classes(adapter: Adapter, state: LearningState, cache: FeatureCac
     labels = torch.tensor([numbers[name] for name in examples.labels], device=adapter.device)
     before = sample.logits(adapter)
 
-    confidence, unit = state.confidence, state.confidence.units.mean()
-    log_scale = torch.zeros_like(unit)
+    confidence, mean_expected = state.confidence, state.confidence.expected.mean()
+    log_scale = torch.zeros_like(mean_expected)
     for _ in range(1 if head.members is None else 3):  # a merged class's logit is not quite linear in the scale
-        log_scale, _ = best_log_scale((sample.logits(adapter) / head.scale / unit, labels))
-        head.scale = log_scale.exp() / unit
+        log_scale, _ = best_log_scale((sample.logits(adapter) / head.scale / mean_expected, labels))
+        head.scale = log_scale.exp() / mean_expected
     confidence.images = torch.full_like(confidence.images, WEIGHT)
     confidence.log_scale = torch.full_like(confidence.log_scale, float(log_scale))
-    refit_head(adapter, state)  # `by_cosine` reads the classes' units from the thresholds
-    confidence.quantiles[:] = _quantiles(by_cosine(head, sample.logits(adapter)) / unit)
+    refit_head(adapter, state)  # `by_cosine` reads the expected cosines from the thresholds
+    confidence.quantiles[:] = _quantiles(by_cosine(head, sample.logits(adapter)) / mean_expected)
     if confidence.distances is not None and (familiarity := head.familiarity(sample.features)) is not None:
         confidence.distances[:] = _quantiles(familiarity)
     refit_head(adapter, state)

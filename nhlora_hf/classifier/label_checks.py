@@ -11,10 +11,11 @@ from typing import Any
 
 from nhlora_hf.data.columns import class_name
 from nhlora_hf.data.examples import Examples
+from nhlora_hf.defaults import FINDINGS_LOGGER
 from nhlora_hf.errors import NHLoraError, require, require_known, shortlist
 from nhlora_hf.text import counted
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger(FINDINGS_LOGGER)
 
 MAX_CLASSES_SHOWN = 100
 

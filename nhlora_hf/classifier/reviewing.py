@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from torch import Tensor
 
 from nhlora_hf.classifier.label_checks import announce, findings
 from nhlora_hf.data.annotations import UNKNOWN
@@ -19,10 +20,12 @@ from nhlora_hf.data.sources import Splits
 from nhlora_hf.data.splits import LoadOptions, NoLabelsError
 from nhlora_hf.errors import require, shortlist
 from nhlora_hf.heads.multi_label import Regressions
+from nhlora_hf.learning.feature_cache import FeatureCache
 from nhlora_hf.learning.index import image_keys
 from nhlora_hf.learning.multi_label import held_annotations
 from nhlora_hf.learning.removal import make_positive
 from nhlora_hf.learning.state import read_index, read_state
+from nhlora_hf.learning.views import view_differences
 from nhlora_hf.review.duplicates import SKETCH_SIDE, Copies, sketch
 from nhlora_hf.review.groups import candidate_classes, worth_labelling
 from nhlora_hf.review.heat import heated
@@ -57,6 +60,7 @@ SECTIONS = {
     "unlike": ("Other unlike images", "Unlike every class, and in no group. The most novel come first."),
     "uncertain": ("Worth labelling", "They look known, but the adapter wavers between two classes."),
 }
+VIEWS_AT_ONCE = 16
 LEARNT = (
     "The adapter has learnt some of these images, so it makes few errors on them. Their labels are judged as if it "
     "had not. Learn the corrected sheet: an image with a new label moves to that class, and none counts twice."
@@ -136,8 +140,19 @@ class Review:
         elif len(images):
             for part in chunks(len(images)):
                 statistics.remove(self.features[images[part]], rows[part])
+            self._take_out_views(images, index.views[entries[entries >= 0]])
             make_positive(statistics, self.adapter.backbone.width)
             self.note = LEARNT
+
+    def _take_out_views(self, images: Tensor, views: Tensor) -> None:
+        images, views = images[views != 0], views[views != 0]
+        if len(images):
+            adapter = self.adapter
+            with adapter.eval_no_grad():
+                cache = FeatureCache(adapter, self.examples, self.processor, VIEWS_AT_ONCE, budget=0)
+                features = self.features[images].to(adapter.device)
+                _, variation = view_differences(cache, images, views, features, adapter.features)
+            self.known.statistics.add_variation(variation.cpu(), times=-1)
 
     def _read(self, rejection: Rejection) -> None:
         part = slice(0, 0)

@@ -17,7 +17,7 @@ from nhlora_hf.data.decoding import round_decoding
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.images import undecoded
 from nhlora_hf.data.streams import Task, held_groups, split_off
-from nhlora_hf.defaults import CONFIG_NAME, MAX_IMAGE_SIZE
+from nhlora_hf.defaults import CONFIG_NAME, FINDINGS_LOGGER, MAX_IMAGE_SIZE
 from nhlora_hf.distributed import as_on_main_host, on_main_process
 from nhlora_hf.errors import require
 from nhlora_hf.heads.held_out import FOLDS, best_log_scale
@@ -38,8 +38,8 @@ MAX_UPSCALING = 1.1
 EASY = 0.05  # with fewer held-out errors than this share, no larger size is tried
 BLIND = 0.75  # with this share of the errors of guessing, a still larger size is tried although one has not helped
 STANDARD_ERRORS = 2.0  # by which a larger size must lower the held-out log loss
-BATCH_SIZE = 2
-logger = logging.getLogger("nhlora_hf.classifier.label_checks")
+SIZE_BATCH = 2  # images at once while sizes are compared, as the larger ones are costly
+logger = logging.getLogger(FINDINGS_LOGGER)
 
 
 def with_size(processor: Any, side: int) -> Any:
@@ -89,7 +89,7 @@ def _median_side(examples: Examples) -> float:
 
 def _cross_validate(adapter: Adapter, processor: Any, sample: Examples) -> tuple[Tensor, float]:
     """Each image's log loss under a head that was fitted without it, in the sample's order, and the share of errors."""
-    cache = FeatureCache(adapter, sample, processor, BATCH_SIZE, budget=0)
+    cache = FeatureCache(adapter, sample, processor, SIZE_BATCH, budget=0)
     rows = torch.arange(len(sample.classes), device=adapter.device)
     features = encode_sample(adapter, cache, torch.arange(len(cache))).features
     labels = rows[cache.labels.to(adapter.device)]

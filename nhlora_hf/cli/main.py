@@ -8,12 +8,13 @@ import sys
 from pkgutil import resolve_name
 
 from nhlora_hf.cli.parser import KEY_HELP, add_rename, make_parser
+from nhlora_hf.defaults import FINDINGS_LOGGER
 from nhlora_hf.distributed import leave_processes
 from nhlora_hf.errors import NHLoraError, TrainingInterruptedError, shorten
 from nhlora_hf.text import printable
 
 MAX_LINE = 4000  # characters of an error or a warning
-FINDINGS = logging.getLogger("nhlora_hf.classifier.label_checks")
+FINDINGS = logging.getLogger(FINDINGS_LOGGER)
 READERS = logging.getLogger("nhlora_hf.data.readers")
 
 

@@ -23,7 +23,7 @@ PROBED = 16  # items that are read twice, to tell whether their transform is ran
 
 
 @contextmanager
-def _seeded(seed: int) -> Iterator[None]:
+def seeded(seed: int) -> Iterator[None]:
     """Transforms draw from all three generators: torchvision's from torch's, timm's from Python's and NumPy's."""
     python, numpy = random.getstate(), np.random.get_state()
     try:
@@ -47,7 +47,7 @@ class _Batches(Sequence[dict[str, Tensor]]):
         return len(self.dataset)
 
     def __getitem__(self, index: Any) -> Any:
-        with _seeded(index) if self.fixed else nullcontext():
+        with seeded(index) if self.fixed else nullcontext():
             return self.collate([self.dataset[index]])
 
 
@@ -81,7 +81,7 @@ class CollatedExamples(Examples):
 
     def varies(self) -> bool:
         """Whether the user's transform augments the images."""
-        with self.random_views(), _seeded(0):
+        with self.random_views(), seeded(0):
             sampled = range(0, len(self), max(len(self) // PROBED, 1))
             return any(not torch.equal(self.image(index), self.image(index)) for index in sampled)
 

@@ -2,10 +2,10 @@
 
 All three come from cross-validation on a task's images, while those are available. The head is fitted without a fold
 and scores it, and `Confidence` keeps a summary for each class. Later tasks change the size of all cosines, so a score
-is stored relative to the cosine that the head expects for its class, which this module calls the class's unit:
+is stored relative to the cosine that the head expects for an image of its class:
 
-    scale = exp(weighted mean of the classes' log scales) / mean unit
-    a class's threshold = the `reject_rate` quantile of all relative scores * its unit
+    scale = exp(weighted mean of the classes' log scales) / mean expected cosine
+    a class's threshold = the `reject_rate` quantile of all relative scores * its expected cosine
 """
 
 from collections.abc import Callable, Iterable
@@ -36,9 +36,9 @@ class Confidence:
     """A summary of each class's cross-validation scores, which stays valid as the head changes."""
 
     images: Tensor  # [classes]: how many were scored
-    quantiles: Tensor  # [classes, QUANTILES] of the top cosine over its class's unit
-    log_scale: Tensor  # [classes]: the best softmax scale, times the mean unit
-    units: Tensor  # [classes]: the cosine that the current head expects for an image of the class
+    quantiles: Tensor  # [classes, QUANTILES] of the top cosine over its class's expected cosine
+    log_scale: Tensor  # [classes]: the best softmax scale, times the mean expected cosine
+    expected: Tensor  # [classes]: the cosine that the current head expects for an image of the class
     gain_losses: Tensor  # [classes, GAINS]: the summed log loss under each weight of the patch features
     distances: Tensor | None = None  # [classes, QUANTILES] of the head's `familiarity`; zeros if it has none
 
@@ -83,8 +83,8 @@ def _untrained_log_scale(
     fit = head.fitter(statistics, chosen_gain(confidence.gain_losses, head.settings))
     scored = []
     for fold in sample.folds(statistics):
-        unit = fit(fold).mean()
-        scored.append(_by_class(head, head.cosines(fold.features).div_(unit), fold.rows))
+        mean_expected = fit(fold).mean()
+        scored.append(_by_class(head, head.cosines(fold.features).div_(mean_expected), fold.rows))
     return best_log_scale(*scored, lowest=LOWEST_LOG_SCALE)[0] if scored else None
 
 
@@ -101,7 +101,7 @@ def calibrate(
     """
     fit = head.fitter(statistics, chosen_gain(confidence.gain_losses, head.settings))
     _score_held_out(head, fit, folds, confidence, untrained)
-    confidence.units = fit(None)
+    confidence.expected = fit(None)
     weights = confidence.images.clamp_max(QUANTILES)  # so that large classes do not dominate
     if not weights.any():
         head.scale.fill_(TRAINING_SCALE)
@@ -110,9 +110,9 @@ def calibrate(
     # Ignore scales that were fitted to indistinguishable classes, if there are any others.
     telling = weights * (confidence.log_scale >= 0)
     weights = telling if telling.any() else weights
-    head.scale = ((confidence.log_scale * weights).sum() / weights.sum()).exp() / confidence.units.mean()
-    scores = novelty_scores(confidence.quantiles, confidence.images, float(confidence.units.mean()))
-    head.thresholds = threshold_at(scores, head.settings.reject_rate) * confidence.units / confidence.units.mean()
+    head.scale = ((confidence.log_scale * weights).sum() / weights.sum()).exp() / confidence.expected.mean()
+    scores = novelty_scores(confidence.quantiles, confidence.images, float(confidence.expected.mean()))
+    head.thresholds = threshold_at(scores, head.settings.reject_rate) * confidence.expected / confidence.expected.mean()
 
 
 def _score_held_out(
@@ -121,11 +121,11 @@ def _score_held_out(
     """Score each fold with the head fitted without it, and merge the results into `confidence`."""
     scored, top_scores, familiarities = [], [], []
     for fold in folds:
-        units = fit(fold)
+        expected = fit(fold)
         cosines = head.cosines(fold.features)
         top, best = cosines.max(dim=1)
-        scored.append((cosines.div_(units.mean()), fold.rows))
-        top_scores.append(top / units[best])
+        scored.append((cosines.div_(expected.mean()), fold.rows))
+        top_scores.append(top / expected[best])
         if (familiarity := head.familiarity(fold.features)) is not None:
             familiarities.append(familiarity)
     if not scored:

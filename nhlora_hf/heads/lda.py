@@ -10,6 +10,7 @@ from nhlora_hf.devices import off_mps
 from nhlora_hf.heads.base import Head, HeadSettings
 from nhlora_hf.heads.covariance import Covariance, Covariances, Downdated
 from nhlora_hf.heads.novelty import RelativeDistance
+from nhlora_hf.heads.queries import LEAST_SIGNAL
 from nhlora_hf.heads.statistics import ClassStatistics, Fold
 from nhlora_hf.registry import Registry
 
@@ -99,7 +100,7 @@ class WhitenedHead(Head):
         return self.whiten(F.normalize(self.whiten(self.standardise(class_means)), dim=1))
 
     def fit(self, statistics: ClassStatistics, patch_gain: float) -> Tensor:
-        """`patch_gain` weights the pooled patches against the CLS token. Returns the expected cosines, as `_fit`."""
+        """`patch_gain` weights the pooled patches against the CLS token. Returns each class's expected cosine."""
         return self.fitter(statistics, patch_gain)(None)
 
     def fitter(self, statistics: ClassStatistics, patch_gain: float) -> Callable[[Fold | None], Tensor]:
@@ -130,7 +131,7 @@ class WhitenedHead(Head):
         noise = min(fitted / max(1 - fitted / max(float(statistics.freedom), 1), 1e-6), most)
         # Sampling noise inflates the norm of a small class's mean, which would lower its cosines against those of
         # large classes. `class_signals` are the squared norms without the noise.
-        class_signals = (squared_norms - noise / counts).clamp_min(0.05 * squared_norms)
+        class_signals = (squared_norms - noise / counts).clamp_min(LEAST_SIGNAL * squared_norms)
         mean_signal = (class_signals * counts).sum() / counts.sum()
         # One class's estimate is too noisy to divide by, so each norm shrinks by the share expected for its count.
         norms = (squared_norms * mean_signal / (mean_signal + noise / counts)).sqrt()

@@ -60,9 +60,9 @@ def by_distance(head: Head, features: Tensor) -> Tensor | None:
 def by_cosine(head: Head, logits: Tensor) -> Tensor:
     """[B]: the top cosine, corrected for how high its class is expected to score against the average class."""
     best, classes = logits.float().max(dim=1)
-    # The thresholds are in proportion to the units, which only the continual state holds.
-    units = (head.class_thresholds() / head.thresholds.mean()).float().nan_to_num(1.0)
-    return best / (head.scale * units[classes])
+    # The thresholds are in proportion to the expected cosines, which only the continual state holds.
+    expected = (head.class_thresholds() / head.thresholds.mean()).float().nan_to_num(1.0)
+    return best / (head.scale * expected[classes])
 
 
 def novelty(scores: Sequence[float], score: Tensor) -> Tensor:
@@ -125,11 +125,13 @@ class RelativeDistance(nn.Module):
         self.register_buffer("background", torch.zeros(min(rows, features), features))
         self.register_buffer("length_weight", torch.zeros(()))
 
-    def fit(self, means: Tensor, solved: Tensor, covariance: Covariance, norms: Tensor, rest: float) -> None:
+    def fit(
+        self, means: Tensor, solved: Tensor, covariance: Covariance, norms: Tensor, residual_variance: float
+    ) -> None:
         """`means` are standardised, and `solved` is their product with the precision.
 
-        The head divides its rows by `norms`, and scales them and its whitened features by sqrt(`rest`). Both are
-        undone here.
+        The head divides its rows by `norms`, and scales them and its whitened features by sqrt(`residual_variance`).
+        Both are undone here.
         """
         rows, lengths = len(means), (solved * means).sum(dim=1)
         if rows > means.shape[1]:  # only their outer products matter, and fewer rows have the same
@@ -139,8 +141,8 @@ class RelativeDistance(nn.Module):
         spreads, directions = torch.linalg.eigh(off_mps(solved).double() @ off_mps(means).double().T)
         background = (directions / (spreads.clamp_min(0) + rows).sqrt()).T.float().to(solved) @ solved
         unit = lengths.mean().clamp_min(1e-12)  # keeps scores comparable from one task to the next
-        self.factors, self.offsets = 2 * norms / rest**0.5 / unit, lengths / unit
-        self.length_weight = LENGTH_SHARE / rest / unit
+        self.factors, self.offsets = 2 * norms / residual_variance**0.5 / unit, lengths / unit
+        self.length_weight = LENGTH_SHARE / residual_variance / unit
         self.background = (background / unit.sqrt()).contiguous()
 
     def forward(self, standardised: Tensor, whitened: Tensor, weight: Tensor) -> Tensor:

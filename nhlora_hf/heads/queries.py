@@ -128,7 +128,7 @@ def fit_slots(
     pooled: Sequence[ClassStatistics],
     statistics: ClassStatistics,
     head: Any,
-    units: Tensor,
+    expected: Tensor,
 ) -> list[float]:
     """Fit each slot's LDA and share. Returns each slot's influence, where the head's is 1.
 
@@ -137,7 +137,7 @@ def fit_slots(
         pooled: The statistics of each slot's features.
         statistics: Those of the head's features.
         head: A `Head` that is fitted to them.
-        units: [rows]: the cosine that it expects for an image of each class.
+        expected: [rows]: the cosine that it expects for an image of each class.
     """
     settings = head.settings
     influences: list[float] = []
@@ -155,7 +155,7 @@ def fit_slots(
             # Scale the scores so that an image's own class leads the others by as much as it does in the head.
             some = rows[:MAX_CLASSES]
             cosines = head.cosines(statistics.means[some])[:, some]
-            lead = (1 - cosines.mean(dim=1) / cosines.diagonal().clamp_min(1e-6)) * units[some]
+            lead = (1 - cosines.mean(dim=1) / cosines.diagonal().clamp_min(1e-6)) * expected[some]
             signal = (lda.lengths - lda.noise / seen.counts[rows]).clamp_min(LEAST_SIGNAL * lda.lengths)
             own_lead = (signal / lda.lengths.sqrt()).mean()
             slot.weight[rows] = lda.rows / lda.lengths.sqrt()[:, None] * (lead.mean().clamp_min(0) / own_lead)

@@ -151,6 +151,7 @@ def begin_task(
         raise
     keep_processor(model, processor)
     current.new_classes = len(set(method.classes) - known)
+    current.dataset.seed = task_seed(seed, last_task(method))
     current.attach(model, method, before)
     return current
 

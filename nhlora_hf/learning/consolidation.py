@@ -11,9 +11,10 @@ from torch import Tensor
 
 from nhlora_hf.learning import lowrank
 from nhlora_hf.learning.growth import place_keys
+from nhlora_hf.learning.input_statistics import input_distance
 from nhlora_hf.learning.objective import NHLoraTask
 from nhlora_hf.learning.sensing import encode_sample
-from nhlora_hf.learning.state import BlockState, novelty
+from nhlora_hf.learning.state import BlockState
 from nhlora_hf.tuner.adapter import Adapter
 from nhlora_hf.tuner.bank import Bank, BankValues
 from nhlora_hf.tuner.config import NHLoraConfig
@@ -87,7 +88,7 @@ class Consolidation:
         Routing cannot tell such slots apart. No tolerance applies: the task's images show the drift, as after reuse.
         """
         inputs = self.block.slots
-        distances = {other: novelty(inputs[slot], own) for other, own in enumerate(inputs) if other != slot}
+        distances = {other: input_distance(inputs[slot], own) for other, own in enumerate(inputs) if other != slot}
         twin = min(distances, key=distances.__getitem__, default=None)
         if twin is None or distances[twin] >= self.config.novelty_threshold:
             return None
@@ -132,7 +133,7 @@ class Consolidation:
                 if lifetime[:, slot].max() <= config.prune_usage:
                     yield Change("prune", slot, twin)
         for first, second in redundant:
-            if novelty(self.block.slots[first], self.block.slots[second]) < config.novelty_threshold:
+            if input_distance(self.block.slots[first], self.block.slots[second]) < config.novelty_threshold:
                 yield Change("merge_slots", second, first)
         for slot in slots if config.core_rank else []:
             shared = min(self.usage[slot], float(lifetime[:, slot].mean())) >= config.merge_usage

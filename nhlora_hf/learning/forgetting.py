@@ -110,6 +110,8 @@ def forget_version(
         obstacle = "it trained the adapters and added to known classes"
     elif _features_moved(state, task) and _keeps_images(state, entries):
         obstacle = "the adapters have trained since, and its classes have other images too"
+    elif not index.views[entries].equal(added.views):
+        obstacle = "a later round has taken all statistics afresh"
     if obstacle:
         raise NHLoraError(
             f"what {version.name} added cannot be told from the two versions alone, because {obstacle}. Give its "

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nhlora_hf.learning import lowrank
-from nhlora_hf.learning.state import BlockState, InputStatistics, floored
+from nhlora_hf.learning.input_statistics import InputStatistics, floored
+from nhlora_hf.learning.state import BlockState
 from nhlora_hf.tuner.bank import Bank, BankValues, LowRank
 from nhlora_hf.tuner.config import NHLoraConfig
 

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from nhlora_hf.learning.interface import Learner
 
 SPOOLED_CACHE_GB = 0.03  # of memory, for a task whose images are kept on disk. The rest goes there too
-OUTLIVING = {"trains", "head_only", "dataset", "_model", "_learner", "_before", "_tally"}  # none holds an image
+# The attributes that remain when a task has ended. None holds an image of it.
+OUTLIVING = {"trains", "head_only", "new_classes", "epochs", "dataset", "_model", "_learner", "_before", "_tally"}
 
 
 class Rate(NamedTuple):
@@ -63,7 +64,10 @@ class TaskSettings:
 
 @dataclass(kw_only=True, repr=False)
 class OpenTask:
-    """Everything that lives from `begin_task` to `end_task`. If it `trains`, take steps on `dataset` with `loss`."""
+    """Everything that lives from `begin_task` to `end_task`. If it `trains`, take steps on `dataset` with `loss`.
+
+    When the task ends, `task`, `cache`, `rows` and all else that a method has derived from the images are deleted.
+    """
 
     task: Task
     """The task that is being learnt."""

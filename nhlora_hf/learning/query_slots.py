@@ -54,7 +54,7 @@ def slot_labels(state: LearningState, cache: FeatureCache, rows: Tensor) -> Tens
 def fit_query_slots(adapter: Adapter, state: LearningState) -> list[float]:
     """Call it whenever the head has been fitted. Returns each slot's weight."""
     head = adapter.head
-    return fit_slots(head.query_slots, state.queries, state.statistics, head, state.confidence.units)
+    return fit_slots(head.query_slots, state.queries, state.statistics, head, state.confidence.expected)
 
 
 def keep_query_slots(adapter: Adapter, state: LearningState, kept: list[int]) -> None:

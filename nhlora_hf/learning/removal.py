@@ -47,18 +47,24 @@ def withdraw(adapter: Adapter, state: LearningState, examples: Examples, read: R
     entries = index.holding(image_keys(examples))
     cache = read(images_with_keys(examples, index.digests[entries]))
     for part in torch.arange(len(entries)).split(CHUNK):
-        sample = encode_sample(adapter, cache, part)
-        subtract(state, entries[part], sample)
-        _, differences = view_differences(cache, part, index.views[entries[part]], sample.features, adapter.features)
-        state.statistics.add_variation(differences, times=-1)
+        subtract(state, entries[part], encode_learnt(adapter, cache, part, index.views[entries[part]]))
     subtract_patches(adapter, state, entries, cache)
     return mark_removed(adapter, state, entries)
+
+
+def encode_learnt(adapter: Adapter, cache: FeatureCache, indices: Tensor, views: Tensor) -> Sample:
+    """All that these images have added to the statistics. `views` are their bits in the index."""
+    sample = encode_sample(adapter, cache, indices)
+    _, sample.variation = view_differences(cache, indices, views, sample.features, adapter.features)
+    return sample
 
 
 def subtract(state: LearningState, entries: Tensor, sample: Sample) -> None:
     """Take entries of the index, whose images are those of `sample`, out of the head's and the slots' statistics."""
     rows = state.index.rows[entries].long().to(sample.features.device)
     state.statistics.remove(sample.features, rows)
+    if sample.variation is not None:
+        state.statistics.add_variation(sample.variation, times=-1)
     for slot, statistics in enumerate(state.queries):
         held = state.index[entries].in_slot(slot).to(rows.device)
         statistics.remove(sample.attended[held, slot], rows[held])

@@ -13,7 +13,7 @@ from nhlora_hf.heads.features import Batch
 from nhlora_hf.heads.held_out import SAMPLE_IMAGES, HeldOut, NewClasses
 from nhlora_hf.heads.statistics import ClassStatistics
 from nhlora_hf.learning.feature_cache import FeatureCache
-from nhlora_hf.learning.state import InputStatistics, InputSums
+from nhlora_hf.learning.input_statistics import InputStatistics, InputSums
 from nhlora_hf.tuner.adapter import Adapter
 from nhlora_hf.tuner.forward import Encoding
 
@@ -46,6 +46,7 @@ class Sample:
     features: Tensor
     pooled: Tensor  # [images, adapted blocks, d]: the routers' inputs
     attended: Tensor  # [images, query slots, d]
+    variation: Tensor | None = None  # [views, features]: what their augmented views have added to the scatter
 
     @classmethod
     def blank(cls, adapter: Adapter, cache: FeatureCache, indices: Tensor) -> Self:

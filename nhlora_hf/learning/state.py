@@ -2,20 +2,20 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from nhlora_hf.defaults import STATE_NAME
-from nhlora_hf.distributed import sum_over_processes
 from nhlora_hf.errors import require, shortlist
 from nhlora_hf.heads.anomaly import NormalStatistics
 from nhlora_hf.heads.calibration import Confidence
 from nhlora_hf.heads.multi_label import LabelStatistics
 from nhlora_hf.heads.statistics import ClassStatistics
 from nhlora_hf.learning.index import PREFIX, ImageIndex
+from nhlora_hf.learning.input_statistics import InputStatistics, input_distance
 from nhlora_hf.tuner.adapter import Adapter
 from nhlora_hf.tuner.state import ContinualState
 
@@ -32,7 +32,7 @@ CONFIDENCE_KEYS = {
     "confidence.images": "images",
     "confidence.quantiles": "quantiles",
     "confidence.log_scale": "log_scale",
-    "confidence.units": "units",
+    "confidence.units": "expected",
     "confidence.gain_losses": "gain_losses",
     "confidence.distances": "distances",
 }
@@ -40,79 +40,6 @@ BLOCK_KEYS = ("block.{}.sizes", "block.{}.spreads", "block.{}.routing", "block.{
 QUERY_PREFIX = "query.{}."  # before the fields of a query slot's statistics
 PLANNER_PREFIXES = ("history.", "planner.")
 STRIP = 64
-
-
-@dataclass(frozen=True)
-class InputStatistics:
-    images: float
-    classes: float
-    mean: Tensor
-    variance: Tensor
-    class_variance: Tensor  # of the class means
-
-    def merged(self, other: "InputStatistics") -> "InputStatistics":
-        share = other.images / (self.images + other.images)
-        apart = share * (1 - share) * (other.mean - self.mean).square()
-        return InputStatistics(
-            self.images + other.images,
-            self.classes + other.classes,
-            self.mean.lerp(other.mean, share),
-            self.variance.lerp(other.variance, share) + apart,
-            self.class_variance.lerp(other.class_variance, share) + apart,
-        )
-
-    def moved(self, before: "InputStatistics", after: "InputStatistics") -> Self:
-        """Changed as a sample of it changed."""
-        ratio = floored(after.variance) / floored(before.variance)
-        mean = self.mean + after.mean - before.mean
-        return replace(self, mean=mean, variance=self.variance * ratio, class_variance=self.class_variance * ratio)
-
-
-def floored(variance: Tensor) -> Tensor:
-    return variance + 1e-3 * variance.mean() + 1e-8
-
-
-def novelty(first: InputStatistics, second: InputStatistics) -> float:
-    """Squared distance of the means in units of variance, less what few images and few classes explain."""
-    both = first, second
-    within = torch.stack([(s.variance - s.class_variance) * s.images for s in both]).sum(0)
-    within = within.clamp_min(0) / max(sum(s.images - s.classes for s in both), 1)
-    between = torch.stack([s.classes * (s.class_variance - within * (s.classes - 1) / s.images) for s in both]).sum(0)
-    between = between.clamp_min(0) / max(sum(s.classes - 1 for s in both), 1)
-    chance = within * sum(1 / s.images for s in both) + between * sum(1 / s.classes for s in both)
-    unit = floored((first.variance + second.variance) / 2)
-    return max(float((((first.mean - second.mean).square() - chance) / unit).mean()), 0.0)
-
-
-class InputSums:
-    """Accumulates [B, blocks, d] inputs into statistics for each block."""
-
-    def __init__(self, classes: int, blocks: int, width: int, device: torch.device) -> None:
-        self.counts = torch.zeros(classes, device=device)
-        self.sums = torch.zeros(classes, blocks, width, device=device)
-        self.squares = torch.zeros(blocks, width, device=device)
-
-    def add(self, pooled: Tensor, labels: Tensor) -> None:
-        self.counts += labels.bincount(minlength=len(self.counts))
-        self.sums.index_add_(0, labels, pooled)
-        self.squares += pooled.square().sum(0)
-
-    def reduce(self) -> None:
-        sum_over_processes(self.counts, self.sums, self.squares)
-
-    def input_statistics(self) -> list[InputStatistics]:
-        images, counts = float(self.counts.sum()), self.counts[:, None, None]
-        mean = self.sums.sum(0) / images
-        variance = (self.squares / images - mean.square()).clamp_min(0)
-        class_variance = (counts * (self.sums / counts.clamp_min(1) - mean).square()).sum(0) / images
-        classes = float((self.counts > 0).sum())
-        return [InputStatistics(images, classes, *block) for block in zip(mean, variance, class_variance, strict=True)]
-
-
-def input_statistics_of(pooled: Tensor, labels: Tensor) -> list[InputStatistics]:
-    sums = InputSums(int(labels.max()) + 1, pooled.shape[1], pooled.shape[2], pooled.device)
-    sums.add(pooled, labels)
-    return sums.input_statistics()
 
 
 @dataclass
@@ -123,7 +50,7 @@ class BlockState:
 
     def nearest_slot(self, inputs: InputStatistics) -> tuple[int | None, float]:
         """The slot whose inputs are most like these, if there is a slot, and the distance between the two."""
-        distances = [novelty(inputs, slot) for slot in self.slots]
+        distances = [input_distance(inputs, slot) for slot in self.slots]
         return min(range(len(distances)), key=distances.__getitem__, default=None), min(distances, default=0.0)
 
     def tensors(self, width: int) -> tuple[Tensor, ...]:

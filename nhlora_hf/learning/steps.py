@@ -146,6 +146,7 @@ def end_task(adapter: Adapter, current: NHLoraTask, entry: dict[str, Any]) -> No
     if current.plan.adds_query:
         open_query_slot(adapter, state, cache, summary)
 
+    # Widen the task's covariance by augmented views, so that the head ignores what cropping and turning change.
     if current.plan.views and current.augmentation:
         turns = current.augmentation.turns
         summary.views = add_views(summary.classes, cache, adapter.features, turns, current.plan.views)

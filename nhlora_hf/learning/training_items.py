@@ -1,6 +1,7 @@
 """What the training loop reads: a task's images, their augmentation, and the schedule."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset, get_worker_info
 
+from nhlora_hf.data.collated import seeded
 from nhlora_hf.data.examples import Examples
 from nhlora_hf.data.preprocessing import as_rgb, jpeg_side, preprocess
 from nhlora_hf.distributed import on_main_process
@@ -62,7 +64,8 @@ class TrainingItems(Dataset[dict[str, Any]]):
         self.source: Tensor | StateFile | Examples | None = cache.examples if kept is None else kept
         self.labels, self.processor, self.transform = cache.labels.tolist(), cache.processor, transform
         self.augmentation: CropAndTurn | None = None
-        self.epoch_seed: int | None = None  # without one, augmentation draws from torch's generator as it stands
+        self.seed = 0  # of the task
+        self.epoch: int | None = None  # unless the trainer sets it, augmentation draws from the global generators
         self._decoded: dict[int, Tensor] = {}
 
     def augment(self, cache: FeatureCache, augmentation: CropAndTurn) -> None:
@@ -85,9 +88,7 @@ class TrainingItems(Dataset[dict[str, Any]]):
             return item | {"hidden": self.source.read(index)}
         # Loaders read ahead, and differently in each process. With its own seed, an image is augmented alike after a
         # resume and under any number of processes.
-        with torch.random.fork_rng(devices=[], enabled=self.epoch_seed is not None):
-            if self.epoch_seed is not None:
-                torch.default_generator.manual_seed(hash((self.epoch_seed, index)))
+        with nullcontext() if self.epoch is None else seeded(hash((self.seed, self.epoch, index)) % 2**32):
             return item | {"pixel_values": self._augmented(self.source, index)}
 
     def _augmented(self, examples: Examples, index: int) -> Tensor:

@@ -68,7 +68,7 @@ def view_differences(
         ]
         hidden = cache.frozen.frozen_blocks(torch.stack(views))
         patches = cache.frozen.patch_features(hidden, cache.height)
-        batch = Batch(part, cache.labels[images], hidden, patches, cache.height)
+        batch = Batch(part.to(hidden.device), cache.labels[images].to(hidden.device), hidden, patches, cache.height)
         differences[part] = (features_of(batch) - features[places[part]]) / 2**0.5
     sum_over_processes(differences)
     return places, differences

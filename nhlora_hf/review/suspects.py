@@ -22,6 +22,7 @@ MAX_BORDERLINE = 0.25  # images near a boundary for each that is far across it, 
 LEARNT_GAP = 0.25
 LEANING_SCALE = 6.0  # soft, so that near misses count too
 
+# For old classes at risk:
 # A class of average length lies this many deviations from the centre. The round's own images would say more, but they
 # tend to be more alike than those that come later.
 SIGNAL = 3.5
@@ -32,9 +33,9 @@ LEAST_LOSS = 0.01
 CLEAR_LOSS = 0.2
 MUTUAL = 0.4  # confusion runs both ways, so a class that new images lean towards ranks higher
 
+# For classes that are alike:
 CHANCE = 2.5  # the most squared distance of two means, as a multiple of what sampling alone gives
 NEARER = 0.7  # the most whitened squared distance, as a share of that to any third class
-CHUNK = 512
 
 
 @dataclass(frozen=True)
@@ -211,7 +212,7 @@ def alike_classes(known: StoredClasses, holders: Tensor) -> list[tuple[str, str]
         return []
     means = known.whiten(statistics.means[:0])[1]
     nearest: dict[int, int] = {}
-    for rows in doubtful.split(CHUNK):
+    for rows in doubtful.split(SCORED_AT_ONCE):
         # In units of the means' noise, or a class of few images would be far from everything.
         distances = torch.cdist(means[rows], means).square() / (1 / counts[rows, None] + 1 / counts)
         distances = torch.cat([distances.scatter(1, rows[:, None], torch.inf), distances[:, :1] + torch.inf], dim=1)

@@ -18,12 +18,11 @@ from nhlora_hf.errors import require
 TRAINABLE_NAME = "trainable.safetensors"
 
 
-class SeedEachEpoch(TrainerCallback):
-    """Gives the open task's augmentation a new seed for each epoch."""
+class EpochCounter(TrainerCallback):
+    """Tells the open task's data set the epoch, which seeds its augmentation."""
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if not args.dataloader_persistent_workers:  # their copies of the data set would keep the first seed
-            kwargs["model"].open_task.dataset.epoch_seed = hash((args.seed, int(state.epoch or 0)))
+        kwargs["model"].open_task.dataset.epoch = int(state.epoch or 0)
 
 
 class StepTrainer(Trainer):
@@ -42,12 +41,12 @@ class StepTrainer(Trainer):
     def _stepping(self) -> Iterator[None]:
         given, self.train_dataset = self.train_dataset, self._open_task.dataset
         self.model_accepts_loss_kwargs = False  # or Trainer would take our mean loss for a sum
-        self.add_callback(SeedEachEpoch)
+        self.add_callback(EpochCounter)
         try:
             with keeping_memory():
                 yield
         finally:
-            self.remove_callback(SeedEachEpoch)
+            self.remove_callback(EpochCounter)
             # The next task has other parameters, and nothing may keep this one's images.
             self.accelerator.unwrap_model(self.model_wrapped, keep_fp32_wrapper=False)
             self.accelerator.free_memory()

@@ -124,7 +124,8 @@ class NHLoraConfig(AdapterRecord):
     training_views: int = option(1200, 1, planner="default")
     """A task trains for as many epochs as show about this many images, and for eight at most."""
     covariance_views: int = option(256, 0, planner="default")
-    """How many augmented views of a task's images join the head's covariance, at two for each image at most."""
+    """How many augmented views of a task's images join the head's covariance, at two for each image at most. A task
+    that rehearses all old images gets three times as many, and one with your own augmentation gets none."""
     min_epochs: int = option(3, 1, planner="default")
     """It trains for this many epochs at least."""
     policy: Literal["plan", "always_open", "never_open", "novelty_only", "conflict_only"] = option(

@@ -6,7 +6,8 @@ core's gate g and the router's weight w_s(x) of each slot s, the layer computes
     y = W x + g B_core A_core x + sum over s of w_s(x) B_s A_s x
 
 `NHLoraLinear` wraps the frozen W, and `Factors` holds one adapter's A and B. The block's `Router` computes g and w_s
-once, as the block starts, and hands them to all its layers as a `Mix`.
+once, as the block starts, and hands them to all its layers as a `Mix`. In the code, A is also called `down` and B `up`.
+There is no `lora_alpha / r` factor: the learning rate alone sets how fast an update grows.
 """
 
 from collections.abc import Callable
@@ -31,7 +32,7 @@ GATHER_COST = 64  # copying a rank for one image takes about as long as applying
 class Mix:
     """How each image combines the ranks of a block's core and slots."""
 
-    coefficients: Tensor  # [B, total rank]: gate, routing and rank masks
+    coefficients: Tensor  # [B, total rank]: gate and routing; 0 for a rank that the paper's planner has switched off
     columns: Tensor | None = None  # [B, used ranks]: indices into `coefficients`, if an image uses only some slots
     slots: list[int] | None = None  # if given, the coefficients cover only the core and these slots
 
@@ -118,6 +119,7 @@ class Factors(AdapterPart):
         super().__init__()
         self.shared_A = nn.Parameter(fresh_down(shared_rank, in_features))
         self.shared_B = nn.Parameter(torch.zeros(out_features, shared_rank))
+        # These zeros only await loading. A new slot gets its A from `fresh_down`, through `Bank.fresh`.
         self.slot_A = nn.ParameterList(torch.zeros(rank, in_features) for rank in slot_ranks)
         self.slot_B = nn.ParameterList(torch.zeros(out_features, rank) for rank in slot_ranks)
         self.set_trainable({"shared_A", "shared_B"})

@@ -1,7 +1,8 @@
 import torch
 
 from nhlora_hf.learning.consolidation import Change, Consolidation
-from nhlora_hf.learning.state import BlockState, InputStatistics
+from nhlora_hf.learning.input_statistics import InputStatistics
+from nhlora_hf.learning.state import BlockState
 from nhlora_hf.tuner.adapter import Adapter
 from tests.support import tiny
 

@@ -13,9 +13,9 @@ from nhlora_hf.heads.drift import Drift
 from nhlora_hf.heads.lda import WhitenedHead
 from nhlora_hf.heads.statistics import ClassStatistics, Fold
 from nhlora_hf.learning import lowrank
+from nhlora_hf.learning.input_statistics import input_distance, input_statistics_of
 from nhlora_hf.learning.planners.paper.network import History, HorizonPlanner, state_width
 from nhlora_hf.learning.planners.paper.planner import decide
-from nhlora_hf.learning.state import input_statistics_of, novelty
 
 CPU = torch.device("cpu")
 
@@ -70,7 +70,12 @@ def test_few_classes_or_images_do_not_pass_for_a_new_domain(classes, each):
         return input_statistics_of(features[:, None] + shift, rows)[0]
 
     slot = spread(20, 20)
-    assert novelty(spread(classes, each), slot) < 0.15 < 0.5 < novelty(spread(classes, each, shift=1.0), slot)
+    assert (
+        input_distance(spread(classes, each), slot)
+        < 0.15
+        < 0.5
+        < input_distance(spread(classes, each, shift=1.0), slot)
+    )
 
 
 def test_algebra_on_factors_equals_the_dense_products():

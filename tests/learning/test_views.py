@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from nhlora_hf import Classifier, NHLoraConfig
+from nhlora_hf import Classifier, NHLoraConfig, NHLoraError, Task
+from nhlora_hf.classifier.reviewing import Review
 from nhlora_hf.heads.held_out import HeldOut
 from nhlora_hf.heads.statistics import ClassStatistics
 from nhlora_hf.learning.state import read_state
@@ -105,3 +106,49 @@ def test_after_rehearsing_every_image_the_index_names_the_views_that_the_statist
     left = state(classifier)
     assert left.statistics.freedom == int(left.index.views.max()).bit_count()
     assert (torch.linalg.eigvalsh(left.statistics.scatter.double()) > 1e-5 * total).sum() == left.statistics.freedom
+
+
+def assert_same_statistics(found, expected):
+    found, expected = state(found).statistics, state(expected).statistics
+    assert found.freedom == expected.freedom
+    assert_close(found.scatter, expected.scatter, atol=1e-3, rtol=1e-3)
+
+
+def test_combining_counts_the_views_of_shared_images_once(first, tmp_path):
+    shared = tiny.dataset(names("red", 2, start=4))
+    second(first, tmp_path / "north")
+    south = Classifier.load(first)
+    south.learn(tiny.dataset(names("red", 1, start=6)), tmp_path / "between", **LEARNING | {"effort": "head"})
+    south.learn(shared, tmp_path / "south", **LEARNING)
+    sides = [tmp_path / "north", tmp_path / "south"]
+    both = Classifier.combine(sides, tmp_path / "both", parent=first, images=shared)
+    assert_same_statistics(both, south)
+
+
+def test_combining_takes_out_once_the_views_that_both_sides_forgot(first, tmp_path):
+    second(first, tmp_path / "v2")
+    learnt = tiny.dataset(names("red", 2, start=4))
+    Classifier.load(tmp_path / "v2").forget(learnt.select(range(6)), tmp_path / "north")
+    Classifier.load(tmp_path / "v2").forget(learnt.select(range(3, 9)), tmp_path / "south")
+    sides = [tmp_path / "north", tmp_path / "south"]
+    both = Classifier.combine(sides, tmp_path / "both", parent=tmp_path / "v2", images=learnt)
+    in_turn = Classifier.load(tmp_path / "v2")
+    in_turn.forget(learnt.select(range(9)), tmp_path / "in_turn")
+    assert_same_statistics(both, in_turn)
+
+
+def test_review_judges_learnt_images_without_their_views(first, tmp_path):
+    classifier = second(first, tmp_path / "v2")
+    examples = Task.from_dataset(tiny.dataset(names("red", 2, start=4))).train
+    review = Review(Adapter(classifier.model), classifier.processor, examples, True, tmp_path / "review")
+    before = state(Classifier.load(first)).statistics
+    assert review.known.statistics.freedom == before.freedom
+    assert_close(review.known.statistics.scatter, before.scatter, atol=1e-3, rtol=1e-3)
+
+
+def test_a_version_whose_views_were_renewed_is_forgotten_only_with_its_images(first, tmp_path):
+    classifier = second(first, tmp_path / "v2", covariance_views=5)
+    old = tiny.dataset(names("red", 6))
+    classifier.learn(tiny.dataset(names("red", 2, start=6)), tmp_path / "v3", rehearse=old, **LEARNING)
+    with pytest.raises(NHLoraError, match="taken all statistics afresh"):
+        classifier.forget(version=tmp_path / "v2", output_dir=tmp_path / "v4")

@@ -1,7 +1,9 @@
 import gc
 import json
+import random
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from PIL import ImageOps
@@ -219,3 +221,20 @@ def test_few_or_repeated_images_give_finite_results(tmp_path, rows):
     task = Task.from_dataset(tiny.dataset(tiny.names("red", 2), 3).select(rows))
     tiny.trainer(model, tmp_path).train_task(task)
     assert tiny.logits(model).isfinite().all()
+
+
+def test_an_images_augmentation_depends_on_its_task_and_epoch_and_not_on_the_batches(tmp_path):
+    def draws(folder, **arguments):
+        seen = []
+
+        def transform(image):
+            seen.append((image.tobytes(), random.random(), np.random.rand(), float(torch.rand(()))))
+            return image
+
+        tasks = [tiny.task(tiny.names(domain, 2), tested=0) for domain in ("red", "blue")]
+        tiny.trainer(tiny.adapted(), tmp_path / folder, train_transform=transform, **arguments).train_stream(tasks)
+        return seen
+
+    whole, in_fives = draws("a"), draws("b", per_device_train_batch_size=5)
+    assert sorted(whole) == sorted(in_fives)
+    assert all(len({own[generator] for own in whole}) == 2 * 2 * 24 for generator in (1, 2, 3))

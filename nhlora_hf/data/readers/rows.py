@@ -40,7 +40,7 @@ class Rule(StrEnum):
 
 @dataclass(slots=True)
 class Row:
-    """One statement about one image. A row may have any number of labels; `checks.one_label_each` limits that."""
+    """One statement about one image. A row may have any number of labels; `one_label_each` limits that."""
 
     place: str  # the label file and the line, or the image's path
     image: str  # what the label file calls the image

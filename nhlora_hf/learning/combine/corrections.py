@@ -15,8 +15,7 @@ from nhlora_hf.learning.combine.lineage import Lineage
 from nhlora_hf.learning.combine.sources import Source
 from nhlora_hf.learning.feature_cache import FeatureCache
 from nhlora_hf.learning.index import ImageIndex, image_keys, images_with_keys, label_keys
-from nhlora_hf.learning.removal import CHUNK, subtract_patches
-from nhlora_hf.learning.sensing import encode_sample
+from nhlora_hf.learning.removal import CHUNK, encode_learnt, subtract_patches
 from nhlora_hf.tuner.adapter import Adapter
 
 
@@ -41,10 +40,9 @@ def count_once(
             adapter.restore_snapshot(source.snapshot)
             cache = read(images_with_keys(examples, source.state.index.digests[entries]))
             subtract_patches(adapter, source.state, entries, cache)
-            parts = torch.arange(len(cache)).split(CHUNK)
-            source.take_out(
-                ((entries[part], encode_sample(adapter, cache, part)) for part in parts), adapter.backbone.width
-            )
+            views, parts = source.state.index.views[entries], torch.arange(len(cache)).split(CHUNK)
+            encoded = ((entries[part], encode_learnt(adapter, cache, part, views[part])) for part in parts)
+            source.take_out(encoded, adapter.backbone.width)
 
 
 def _surplus(sources: list[Source]) -> list[Tensor]:

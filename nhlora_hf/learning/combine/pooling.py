@@ -173,11 +173,11 @@ class Pool:
         weights = self.counts.clamp_min(0) * self._joined([each.images for each in own])
         sums = (self.total([getattr(each, name) for each in own], self.counts) for name in ("images", "gain_losses"))
         images, gain_losses = (total.clamp_min(0) for total in sums)
-        quantiles, log_scale, units, distances = (
+        quantiles, log_scale, expected, distances = (
             self.mean([getattr(each, name) for each in own], weights)
-            for name in ("quantiles", "log_scale", "units", "distances")
+            for name in ("quantiles", "log_scale", "expected", "distances")
         )
-        return Confidence(images.round(), quantiles, log_scale, units, gain_losses, distances)
+        return Confidence(images.round(), quantiles, log_scale, expected, gain_losses, distances)
 
     def _joined(self, values: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(values))[self.live]

@@ -18,7 +18,7 @@ from nhlora_hf.learning import lowrank
 from nhlora_hf.learning.combine.classes import connected
 from nhlora_hf.learning.combine.lineage import Lineage
 from nhlora_hf.learning.combine.sources import Source
-from nhlora_hf.learning.state import InputStatistics, floored, novelty
+from nhlora_hf.learning.input_statistics import InputStatistics, floored, input_distance
 from nhlora_hf.tuner.bank import BankValues, LowRank
 from nhlora_hf.tuner.config import NHLoraConfig
 
@@ -46,7 +46,7 @@ class CombinedBlock:
 def combine_blocks(sources: list[Source], lineage: Lineage, config: NHLoraConfig) -> list[CombinedBlock]:
     @cache
     def measured(first: Slot, second: Slot, block: int) -> float:
-        return novelty(first.inputs(block), second.inputs(block))
+        return input_distance(first.inputs(block), second.inputs(block))
 
     def apartness(first: Slot, second: Slot, block: int) -> float:
         """Above 1 for two domains, as the default planner judges. Later inputs also differ as the weights do."""

@@ -197,7 +197,7 @@ def claimed_share(adapter: Adapter, state: LearningState, sample: Sample, rows: 
     if not len(features) or rivals.sum() < 3:  # with fewer, centring makes a class claim half of everything
         return 0.0
     scores, best = adapter.head.cosines(features)[:, rivals].max(dim=1)
-    medians = (confidence.quantiles[:, QUANTILES // 2] * confidence.units)[rivals]
+    medians = (confidence.quantiles[:, QUANTILES // 2] * confidence.expected)[rivals]
     return float((scores >= medians[best]).float().mean())
 
 
