@@ -60,12 +60,26 @@ def chained_fields() -> Table:
     return [["In one adapter", *(f"`{name}`" for name in names)], ["accuracy, %", *figures]]
 
 
-def rehearsal() -> Table:
-    runs = {"`nhlora`": "nhlora", "`nhlora`, rehearsing all old images": "rehearse", "`retrain`": "retrain"}
-    return [
-        ["`pcb_anywhere` at 84 px", *runs],
-        ["accuracy, %", *(percent(_final(f"pcb_84-{run}")) for run in runs.values())],
-    ]
+def rounds() -> Table:
+    found = read("rounds")
+    rows = {
+        "`--effort head` in every round": [_final(f"{name}-head") for name in FIELDS],
+        "`--effort head` after the first round": [found[name]["head"] for name in FIELDS],
+        "the default": [_final(f"{name}-nhlora") for name in FIELDS],
+        "rehearsing 5 images per class": [found[name]["rehearse_5"] for name in FIELDS],
+        "rehearsing all old images": [found[name].get("rehearse_all") for name in FIELDS],
+    }
+    table = [["Accuracy, %", *(f"`{name}`" for name in FIELDS), "mean"]]
+    for title, shares in rows.items():
+        mean = "" if None in shares else percent(fmean(shares))
+        table.append([title, *("" if share is None else percent(share) for share in shares), mean])
+    return table
+
+
+def seeds() -> Table:
+    shares = [_final("pcb_anywhere-nhlora"), *read("seeds").values()]
+    header = ["Seed and class order", "42 and 1993", "1 and 1", "2 and 2", "mean"]
+    return [header, ["`nhlora` on `pcb_anywhere`, %", *map(percent, [*shares, fmean(shares)])]]
 
 
 def paper(*protocols: str) -> Table:
@@ -128,7 +142,8 @@ TABLES = (
     field_inference,
     field_replay,
     chained_fields,
-    rehearsal,
+    rounds,
+    seeds,
     paper,
     ablations,
     calibrated,

@@ -11,6 +11,7 @@ ROWS: dict[str, list[tuple[str, str | float, str]]] = {
         ("**`nhlora --effort head`**", "whole_cifar100-head", "no training"),
         ("**`nhlora --effort head`**", "whole_cifar100-head_fifth", "no training; 20% of the training set"),
         ("**`nhlora`**", "whole_cifar100-nhlora", "20% of the training set, last 6 blocks, 1 epoch per task"),
+        ("**`nhlora`**, 0.2.0", "cut_cifar100-nhlora", "the same, but 6% of the training set and 20% of the test set"),
         ("SimpleCIL", 81.28, "no training; 20 tasks"),
         ("ridge on 10,000 random features", 89.0, "RanPAC's ablation; no training, and no crop"),
         ("SLCA", 91.53, "all weights train, 20 epochs per task; normalised pixels; three orders"),
@@ -19,6 +20,11 @@ ROWS: dict[str, list[tuple[str, str | float, str]]] = {
     "CUB in 10 tasks, on DINOv2-B": [
         ("**`nhlora --effort head`**", "whole_cub200_dinov2-head", "no training"),
         ("**`nhlora`**", "whole_cub200_dinov2-nhlora", "last 6 blocks, 1 epoch per task"),
+        (
+            "**`nhlora`**, 0.2.0",
+            "cut_cub200_dinov2-nhlora",
+            "the same, but 43% of the training set and 35% of the test set",
+        ),
         ("AnaCP", 90.48, "adapters train on task 1, 10 epochs; three other orders; the mean over tasks"),
         ("class means", 86.95, "AnaCP's ablation"),
         ("ridge on 5,000 random features", 89.75, "AnaCP's ablation"),

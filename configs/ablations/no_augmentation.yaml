@@ -1,3 +1,3 @@
-# Training never crops or rotates the images.
+# No image is cropped or rotated, in training or for the head's covariance.
 method_args:
   augment: false

@@ -12,6 +12,7 @@
     - ../ablations/no_drift_compensation.yaml
     - ../ablations/no_prefix_features.yaml
     - ../ablations/no_query_slots.yaml
+    - ../ablations/no_views.yaml
     - ../ablations/no_consolidation.yaml
     - ../ablations/empty_new_slots.yaml
     - ../ablations/one_slot.yaml

@@ -1,0 +1,3 @@
+# No augmented view joins the head's covariance.
+method_args:
+  covariance_views: 0
